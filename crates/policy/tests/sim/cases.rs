@@ -1,0 +1,231 @@
+//! The finer rules of the verdicts, and faults that operators of such proxies have met.
+
+use lifeline_policy::{Cause, Settings, Timings, Verdict};
+
+use crate::node::Habit::{Heartbeat, Watch, Writer};
+use crate::world::{Fault, World, address, defaults, master_at, ms, secs};
+
+fn only_master(seed: u64) -> World {
+    let mut world = World::new(seed);
+    world.publish(&[0]);
+    world.with_node(defaults(), &[Writer, Watch])
+}
+
+#[test]
+fn a_black_hole_that_stays_in_dns_is_never_chosen() {
+    let mut world = World::settled(1, &[Watch]);
+    world.set(world.home(), Fault::BlackHole);
+    world.run(secs(2));
+    assert!(world.slowest_new_connection(secs(120)) < ms(10));
+}
+
+#[test]
+fn an_only_address_that_drops_one_dial_in_three_is_dialled_again() {
+    for seed in 0..10 {
+        let mut world = only_master(seed);
+        world.masters[0].drops_syns = 1.0 / 3.0;
+        assert!(world.slowest_new_connection(secs(20)) < secs(3));
+        assert_eq!(world.causes(), []);
+    }
+}
+
+#[test]
+fn a_full_accept_queue_is_not_a_dead_master() {
+    let mut world = World::settled(1, &[Writer]);
+    let home = world.home();
+    world.masters[home].drops_syns = 1.0;
+    assert!(world.slowest_new_connection(secs(10)) < ms(500));
+    assert_eq!(world.causes(), []);
+}
+
+#[test]
+fn a_connection_that_is_silent_for_a_day_stays_open() {
+    let mut world = World::settled(1, &[Watch]);
+    world.run(secs(24 * 3600));
+    assert_eq!((world.causes(), world.loads().iter().sum()), (vec![], 1));
+}
+
+#[test]
+fn a_newcomer_that_flaps_gets_no_traffic_until_it_is_steady() {
+    let chosen = |world: &World| world.nodes[0].routes.home() == Some(address(1));
+    let mut world = (0..100).map(|seed| World::settled(seed, &[])).find(chosen).unwrap();
+    world.publish(&[0]);
+    world.run(secs(60));
+    world.set(1, Fault::Failing);
+    world.publish(&[0, 1]);
+    for (fault, lasting) in [(Fault::Failing, 30), (Fault::None, 10), (Fault::Failing, 6), (Fault::None, 20)] {
+        world.set(1, fault);
+        for _ in 0..lasting * 10 {
+            world.run(ms(100));
+            assert!(!chosen(&world));
+        }
+    }
+    world.within(secs(11), chosen);
+}
+
+#[test]
+fn with_every_backend_saying_401_failover_still_works() {
+    for (fault, limit) in [(Fault::BlackHole, ms(1200)), (Fault::Frozen, ms(4500))] {
+        let mut world = World::new(1);
+        world.set_all(Fault::Denying);
+        let mut world = world.with_node(defaults(), &[Writer]);
+        let home = world.home();
+        assert_eq!(world.verdict(home), Some(Verdict::Unknown));
+        world.set(home, fault);
+        world.within(limit, |world| world.all_off(home));
+    }
+}
+
+#[test]
+fn a_401_is_no_witness_against_a_backend_that_is_not_ready() {
+    let mut world = World::settled(1, &[Writer]);
+    world.set_all(Fault::Denying);
+    world.set(world.home(), Fault::Failing);
+    world.run(secs(60));
+    assert_eq!((world.verdict(world.home()), world.causes()), (Some(Verdict::NotReady), vec![]));
+}
+
+#[test]
+fn probes_that_time_out_while_data_flows_cut_nothing() {
+    for mut world in [only_master(1), World::settled(1, &[Writer])] {
+        let home = world.home();
+        world.set(home, Fault::ProbesHang);
+        assert!(world.slowest_new_connection(secs(30)) < ms(10));
+        assert_eq!((world.verdict(home), world.causes()), (Some(Verdict::Slow), vec![]));
+    }
+}
+
+#[test]
+fn all_failing_for_8_s_and_recovering_a_second_apart_cuts_nothing() {
+    for seed in 0..40 {
+        let mut world = World::settled(seed, &[Writer, Watch]);
+        let home = world.home();
+        world.set_all(Fault::Failing);
+        world.run(secs(8));
+        for step in 1..=3 {
+            world.set((home + step) % 3, Fault::None);
+            world.run(secs(1));
+        }
+        world.run(secs(30));
+        assert_eq!(world.causes(), []);
+    }
+}
+
+#[test]
+fn one_quick_failure_changes_no_verdict() {
+    let mut world = World::settled(1, &[Watch]);
+    let (home, probes) = (world.home(), world.probes);
+    world.set(home, Fault::Failing);
+    world.within(secs(1), |world| world.probes > probes);
+    world.run(ms(100));
+    world.set(home, Fault::None);
+    for _ in 0..50 {
+        assert_eq!(world.nodes[0].routes.home(), Some(address(home)));
+        world.run(ms(100));
+    }
+}
+
+#[test]
+fn a_shutdown_drains_the_quiet_first_and_the_busy_only_when_time_is_up() {
+    for seed in 0..20 {
+        let mut world = World::settled(seed, &[Writer, Heartbeat]);
+        let (home, start) = (world.home(), world.now);
+        world.set(home, Fault::ShuttingDown);
+        world.within(secs(35), |world| world.all_off(home));
+        let [(_, first), (last_at, last)] = world.cuts[..] else { panic!("{:?}", world.cuts) };
+        assert!(first.quiet && first.cause == Cause::ShuttingDown && !last.quiet && last_at - start > secs(25));
+    }
+}
+
+#[test]
+fn recovery_cancels_a_drain() {
+    let mut world = World::settled(1, &[Writer]);
+    world.set(world.home(), Fault::ShuttingDown);
+    world.run(secs(20));
+    world.set_all(Fault::None);
+    world.run(secs(60));
+    assert_eq!(world.causes(), []);
+}
+
+#[test]
+fn a_dead_flow_is_reset_during_a_drain_too() {
+    let mut world = World::settled(1, &[Writer]);
+    world.set(world.home(), Fault::ShuttingDown);
+    world.run(secs(5));
+    world.nodes[0].forget(0);
+    world.within(secs(7), |world| world.causes() == [Cause::DeadFlow]);
+}
+
+#[test]
+fn a_probe_on_a_dead_flow_is_sent_again_on_a_new_connection() {
+    let mut world = World::settled(1, &[Watch]);
+    world.nodes[0].forget_probes();
+    world.run(secs(3));
+    assert_eq!(world.verdict(world.home()), Some(Verdict::Ready));
+    world.run(secs(30));
+    assert_eq!(world.causes(), []);
+}
+
+#[test]
+fn a_foreign_backend_keeps_its_connections_and_gets_no_new_ones() {
+    let mut world = World::settled(1, &[Writer]);
+    let home = world.home();
+    world.set(home, Fault::Foreign);
+    world.run(secs(60));
+    assert_eq!((world.verdict(home), world.causes()), (Some(Verdict::Foreign), vec![]));
+    assert_ne!(world.nodes[0].routes.home(), Some(address(home)));
+}
+
+#[test]
+fn with_nothing_usable_new_connections_fail_open_in_order() {
+    let mut world = World::new(1);
+    let faults = [Fault::ShuttingDown, Fault::Failing, Fault::Foreign, Fault::Frozen, Fault::BlackHole];
+    (3..faults.len()).for_each(|_| _ = world.add_master());
+    world.publish(&[0, 1, 2, 3, 4]);
+    faults.into_iter().enumerate().for_each(|(master, fault)| world.set(master, fault));
+    let world = world.with_node(defaults(), &[]);
+    let order: Vec<_> = world.nodes[0].routes.order(|_| 0).iter().map(|route| master_at(route.backend)).collect();
+    assert_eq!(order, [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn a_second_eviction_within_a_minute_needs_15_s_and_drains() {
+    let mut world = World::settled(1, &[Writer]);
+    let first = world.home();
+    world.set(first, Fault::Frozen);
+    world.within(ms(4500), |world| world.all_off(first));
+    world.run(secs(5));
+    let second = world.home();
+    world.set(second, Fault::Frozen);
+    let took = world.within(secs(46), |world| world.all_off(second));
+    assert!(took >= secs(15) && world.cuts[1].1.quiet, "{took:?}");
+}
+
+#[test]
+fn behind_a_load_balancer_only_the_network_is_evidence() {
+    let settings = Settings { load_balancer: true, ..defaults() };
+    for fault in [Fault::Frozen, Fault::Failing, Fault::ShuttingDown, Fault::BlackHole] {
+        let mut world = World::new(1).with_node(settings.clone(), &[Writer]);
+        world.set(world.home(), fault);
+        world.run(secs(60));
+        assert_eq!(world.causes(), Vec::from_iter((fault == Fault::BlackHole).then_some(Cause::Unreachable)));
+    }
+}
+
+#[test]
+fn a_longer_unreachable_setting_rides_out_a_longer_silence() {
+    let timings = Timings { unreachable_after: secs(3), ..Timings::default() };
+    let mut world = World::new(1).with_node(Settings { timings, ..defaults() }, &[Writer]);
+    let home = world.home();
+    world.set(home, Fault::BlackHole);
+    let took = world.within(ms(3400), |world| world.all_off(home));
+    assert!(took > ms(2700), "{took:?}");
+}
+
+#[test]
+fn a_busy_backend_is_probed_every_second_and_an_idle_one_every_ten() {
+    let mut world = World::settled(1, &[Watch]);
+    world.probes = 0;
+    world.run(secs(900));
+    assert!((1170..1230).contains(&world.probes), "{}", world.probes);
+}
