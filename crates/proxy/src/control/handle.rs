@@ -1,0 +1,44 @@
+//! How the rest of the process talks to a running proxy.
+
+use std::io;
+use std::rc::Rc;
+
+use prometheus::proto::MetricFamily;
+use socket2::SockRef;
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+
+use super::{Message, Options};
+use crate::shared::Shared;
+use crate::status::Status;
+use crate::{Task, data};
+
+#[derive(Clone)]
+pub struct Handle {
+    pub(super) shared: Rc<Shared>,
+}
+
+impl Handle {
+    /// Accepts clients until the task is dropped. Those that are connected by then stay.
+    pub fn serve(&self, listener: std::net::TcpListener) -> io::Result<Task> {
+        listener.set_nonblocking(true)?;
+        // Accepted sockets inherit it.
+        SockRef::from(&listener).set_tcp_nodelay(true)?;
+        Ok(Task::spawn(data::accept(self.shared.clone(), TcpListener::from_std(listener)?)))
+    }
+
+    pub fn configure(&self, options: Options) {
+        self.shared.send(Message::Configure(options.into()));
+    }
+
+    /// `None` if the control loop has ended.
+    pub async fn status(&self) -> Option<Status> {
+        let (reply, status) = oneshot::channel();
+        self.shared.send(Message::Report(reply));
+        status.await.ok()
+    }
+
+    pub fn counters(&self) -> Vec<MetricFamily> {
+        self.shared.meters.gather()
+    }
+}

@@ -1,0 +1,94 @@
+//! Shares out file descriptors, so that clients can never use up those that probes, DNS and failover need.
+
+use std::cell::{Cell, RefCell};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+
+/// Kept from connections: half for probes, knocks, DNS and the admin listener, a quarter for racing dials, and an
+/// eighth for pipes.
+const RESERVE: usize = 768;
+
+pub(crate) struct Budget {
+    /// How many connections the descriptors allow, at two each.
+    capacity: usize,
+    limit: Cell<usize>,
+    open: Cell<usize>,
+    pub(super) vacancy: Notify,
+    pub(super) racers: Semaphore,
+    pipe_permits: Arc<Semaphore>,
+    idle_pipes: RefCell<Vec<Pipe>>,
+}
+
+pub(super) struct Pipe {
+    pub(super) read: OwnedFd,
+    pub(super) write: OwnedFd,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Budget {
+    /// Raises the soft descriptor limit to the hard one.
+    pub(crate) fn new() -> Budget {
+        let hard = getrlimit(Resource::Nofile).maximum;
+        _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
+        let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+        let reserve = RESERVE.min(descriptors / 2);
+        Budget {
+            capacity: (descriptors - reserve) / 2,
+            limit: Cell::new(0),
+            open: Cell::new(0),
+            vacancy: Notify::new(),
+            racers: Semaphore::new(reserve / 4),
+            pipe_permits: Semaphore::new(reserve / 16).into(),
+            idle_pipes: RefCell::default(),
+        }
+    }
+
+    pub(crate) fn set_limit(&self, connections: usize) {
+        self.limit.set(connections.min(self.capacity));
+        self.vacancy.notify_waiters();
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.limit.get()
+    }
+
+    pub(crate) fn open(&self) -> usize {
+        self.open.get()
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.open() >= self.limit()
+    }
+
+    pub(super) fn enter(&self) {
+        self.open.update(|open| open + 1);
+    }
+
+    pub(super) fn leave(&self) {
+        self.open.update(|open| open - 1);
+        self.vacancy.notify_waiters();
+    }
+
+    pub(super) fn take_pipe(&self, size: usize) -> Option<Pipe> {
+        self.idle_pipes.borrow_mut().pop().or_else(|| {
+            let permit = self.pipe_permits.clone().try_acquire_owned().ok()?;
+            let (read, write) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
+            // A smaller pipe works too.
+            _ = fcntl_setpipe_size(&write, size);
+            Some(Pipe { read, write, _permit: permit })
+        })
+    }
+
+    /// The pipe must be empty.
+    pub(super) fn return_pipe(&self, pipe: Pipe) {
+        self.idle_pipes.borrow_mut().push(pipe);
+    }
+
+    pub(crate) fn close_idle_pipes(&self) {
+        self.idle_pipes.take();
+    }
+}
