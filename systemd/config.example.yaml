@@ -1,0 +1,22 @@
+# /etc/kube-lifeline/config.yaml. Every key is optional, and each is also a flag of `kube-lifeline run`.
+# After a change: systemctl reload kube-lifeline
+
+upstream:
+  - api.cluster.example:6443
+listen: 127.0.0.1:6443
+kubeconfig: /etc/kubernetes/kubelet.conf
+admin: 127.0.0.1:7446
+discover-endpoints: false
+load-balancer: false
+rebalance: off
+observe-only: false
+log-format: text
+max-connections: 10000
+
+# These are the defaults, and are not flags.
+timings:
+  probe-interval: 1s
+  unreachable-after: 800ms
+  frozen-after: 3s
+  retire-after: 30s
+  drain: 30s
