@@ -1,0 +1,51 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from rig.cluster import Cluster
+from rig.proxy import Proxy
+from rig.shell import REPOSITORY
+
+FIGURES = []
+LOGS = REPOSITORY / "target/cluster-logs"
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One for the whole run. Each test leaves three ready masters in DNS, though maybe not the same three."""
+    folder = Path(tempfile.mkdtemp(prefix="kube-lifeline-"))
+    try:
+        yield Cluster(folder)
+    finally:
+        shutil.rmtree(LOGS, ignore_errors=True)
+        LOGS.mkdir(parents=True)
+        for log in folder.glob("*/*.log"):
+            shutil.copy(log, LOGS / f"{log.parent.name}-{log.name}")
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def proxy(cluster):
+    cluster.wait_ready()
+    with Proxy(cluster) as proxy:
+        yield proxy.start()
+        print(proxy.daemon.log.read_text()[-6000:])
+
+
+@pytest.fixture(scope="session")
+def figure():
+    """Reports a time beside its target, and fails at twice that: the machine is noisy, and the simulator is exact."""
+
+    def report(what, seconds, target, limit=None):
+        FIGURES.append(f"{seconds:7.2f} s  (target {target:g} s)  {what}")
+        assert seconds <= (limit or max(2 * target, target + 1)), what
+
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.section("measured")
+    for line in FIGURES:
+        terminalreporter.line(line)
+    terminalreporter.line(f"Logs are in {LOGS}.")

@@ -1,0 +1,1 @@
+"""Real Kubernetes in network namespaces, for the cluster suite and the benchmarks."""

@@ -1,0 +1,126 @@
+"""Clients that record what they live through."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Self
+
+from .cluster import Cluster
+from .network import Host
+from .session import Session
+
+PROXY = ("127.0.0.1", 6443)
+FROM_ETCD = "/api/v1/namespaces/default"
+QUIET_WATCH = "/api/v1/namespaces/default/limitranges?watch=1&resourceVersion=0"
+# Longer than any stall that a test rides out, so that a client never gives up on a live connection.
+PATIENCE = 40
+
+
+class Client:
+    """Runs `work` in a thread until the `with` block ends."""
+
+    def __init__(self, cluster: Cluster, host: Host, address: Callable[[], tuple[str, int]] = lambda: PROXY) -> None:
+        self.cluster, self.host, self.address = cluster, host, address
+        self.tls = cluster.context()
+        self.done = threading.Event()
+        self.session: Session | None = None
+        self.master: str | None = None
+        self.cut_at: list[float] = []
+        self._thread = threading.Thread(target=self.work, daemon=True)
+
+    def connect(self, timeout: float = 10) -> Session:
+        return Session(self.host, self.address(), self.tls, timeout)
+
+    def settle(self, on: str | None = None) -> Self:
+        """Connects, and again until it lands `on` that master. The misses stay open so that leastconn moves on."""
+        with contextlib.ExitStack() as misses:
+            for _ in range(20):
+                session = self.connect()
+                if on in (None, self.cluster.certificates[session.certificate]):
+                    session.socket.settimeout(PATIENCE)
+                    self.session, self.master = session, self.cluster.certificates[session.certificate]
+                    return self
+                misses.enter_context(session)
+        raise RuntimeError(f"no connection from {self.host.name} landed on {on}")
+
+    def work(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.done.set()
+        if self.session:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(self.session.socket, socket.SHUT_RDWR)
+        self._thread.join(15)
+        if self.session:
+            self.session.socket.close()
+
+
+class Writer(Client):
+    """Reads from etcd every 50 ms on one connection, and reconnects at once when that breaks."""
+
+    served_at = 0.0
+    served_after_cut: float | None = None
+
+    def work(self) -> None:
+        while not self.done.is_set():
+            try:
+                session = self.session or self.settle().session
+                assert session
+                if session.request(FROM_ETCD)[0] == 200:
+                    self.served_at = time.monotonic()
+                    if self.cut_at and not self.served_after_cut:
+                        self.served_after_cut = self.served_at
+            except OSError as error:
+                if self.session and not self.done.is_set() and not isinstance(error, TimeoutError):
+                    self.cut_at.append(time.monotonic())
+                    self.session.socket.close()
+                    self.session = None
+                    continue
+            self.done.wait(0.05)
+
+
+class Watcher(Client):
+    """Holds one watch on which nothing happens."""
+
+    def __enter__(self) -> Self:
+        session = self.session or self.settle().session
+        assert session
+        self.response = session.open(QUIET_WATCH)
+        session.socket.settimeout(None)
+        return super().__enter__()
+
+    def work(self) -> None:
+        with contextlib.suppress(Exception), self.response:
+            self.response.read()
+        if not self.done.is_set():
+            self.cut_at.append(time.monotonic())
+
+
+class Newcomers(Client):
+    """Opens a connection every 200 ms, whatever became of the last, and times it up to its first answer."""
+
+    def work(self) -> None:
+        self.took: list[float] = []
+        self.failures: list[str] = []
+        visits = []
+        while not self.done.wait(0.2 if visits else 0):
+            visits.append(threading.Thread(target=self.visit, daemon=True))
+            visits[-1].start()
+        for visit in visits:
+            visit.join()
+
+    def visit(self) -> None:
+        start = time.monotonic()
+        try:
+            with self.connect() as session:
+                session.request("/version")
+            self.took.append(time.monotonic() - start)
+        except OSError as error:
+            self.failures.append(repr(error))

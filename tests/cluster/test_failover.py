@@ -1,0 +1,77 @@
+"""No client stays on a dead master. All on the defaults."""
+
+import time
+from contextlib import contextmanager
+
+import pytest
+from rig.clients import Newcomers, Watcher, Writer
+from rig.cluster import stopped
+from rig.pki import SERVICE_NAME
+from rig.shell import KUBE_BIN, run, wait_for
+
+
+@contextmanager
+def killed(master):
+    master.apiserver.stop()
+    try:
+        yield
+    finally:
+        master.start_apiserver()
+        master.wait_ready()
+
+
+def test_kubectl_works_through_the_proxy(cluster, proxy):
+    config = proxy.host.folder / "admin.conf"
+    config.write_text(cluster.pki.kubeconfig(cluster.pki.admin, "127.0.0.1:6443", SERVICE_NAME))
+    kubectl = [*proxy.host.enter, KUBE_BIN / "kubectl", "--kubeconfig", config, "--cache-dir", proxy.host.folder]
+    run(*kubectl, "create", "configmap", "through", "--from-literal=by=proxy")
+    assert run(*kubectl, "get", "configmap", "through", "-o", "jsonpath={.data.by}") == "proxy"
+    assert "system:masters" in run(*kubectl, "auth", "whoami")
+    assert proxy.status()["credentials"]["identity"] == "certificate"
+
+
+@pytest.mark.parametrize(
+    ("fault", "client", "target", "new_target"),
+    [("black-holed", Writer, 1.2, 0.5), ("black-holed", Watcher, 2, None), ("stopped", Writer, 4.5, 1.5), ("stopped", Watcher, 4.5, None), ("without etcd", Writer, 8, None)],
+)
+def test_a_client_is_moved_off_a_failed_master(cluster, proxy, figure, fault, client, target, new_target):
+    home = proxy.home()
+    cluster.lead_etcd_elsewhere(home)
+    trouble = {"black-holed": cluster.network.black_hole(home.host), "stopped": stopped(home.apiserver), "without etcd": home.without_etcd()}
+    with client(cluster, proxy.host).settle(home.ip) as victim:
+        time.sleep(1)
+        with trouble[fault]:
+            start = time.monotonic()
+            if new_target:
+                with Newcomers(cluster, proxy.host) as newcomers:
+                    time.sleep(2)
+                assert not newcomers.failures
+                figure(f"master {fault}: slowest new connection", max(newcomers.took), new_target)
+            freed = wait_for("cut", lambda: victim.served_after_cut if client is Writer else victim.cut_at and victim.cut_at[0])
+    figure(f"master {fault}: {'writer served again' if client is Writer else 'idle watch freed'}", freed - start, target)
+    assert len(victim.cut_at) == 1
+
+
+def test_a_killed_apiserver_fails_no_new_connection(cluster, proxy):
+    home = proxy.home()
+    with killed(home), Newcomers(cluster, proxy.host) as newcomers:
+        time.sleep(2)
+        assert proxy.verdicts()[home.ip] == "shutting down"
+    assert len(newcomers.took) >= 5 and not newcomers.failures
+
+
+def test_one_dead_flow_is_reset_and_its_neighbour_is_not(cluster, proxy, figure):
+    def flows():
+        return set(run(*proxy.host.enter, "ss", "-Htn", "state", "established", "dst", proxy.home().ip).split()[2::4])
+
+    with Writer(cluster, proxy.host).settle() as bystander:
+        before = flows()
+        with Writer(cluster, proxy.host).settle() as writer, Watcher(cluster, proxy.host) as watcher:
+            ports = ",".join(address.split(":")[1] for address in flows() - before)
+            with cluster.network.dropping(f"ip saddr {proxy.host.ip} tcp sport {{ {ports} }}", f"ip daddr {proxy.host.ip} tcp dport {{ {ports} }}"):
+                start = time.monotonic()
+                wait_for("both resets", lambda: writer.cut_at and watcher.cut_at)
+    figure("dead flow: writer reset", writer.cut_at[0] - start, 7)
+    figure("dead flow: idle watch reset", watcher.cut_at[0] - start, 12)
+    assert not bystander.cut_at
+    wait_for("two logged cuts", lambda: sum("dead flow" in line for line in proxy.cuts()) == 2)

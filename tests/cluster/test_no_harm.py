@@ -1,0 +1,192 @@
+"""Faults under which nothing may be cut, and no new connection may fail for the proxy's sake."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+
+import pytest
+from rig.clients import PROXY, Newcomers, Watcher, Writer
+from rig.cluster import stopped
+from rig.pki import API_NAME, Pki
+from rig.proxy import Proxy
+from rig.session import Session
+from rig.shell import wait_for
+
+
+@contextmanager
+def unharmed(cluster, proxy, newcomers=True):
+    """Holds a writer and a watch through the block, and for long enough after it that a late cut would show."""
+    visitors = Newcomers(cluster, proxy.host) if newcomers else nullcontext()
+    with Writer(cluster, proxy.host).settle() as writer, Watcher(cluster, proxy.host) as watcher, visitors:
+        time.sleep(0.5)
+        yield
+        end = time.monotonic()
+        wait_for("service after the fault", lambda: writer.served_at > end + 4)
+    assert (writer.cut_at, watcher.cut_at, proxy.cuts()) == ([], [], [])
+    assert not newcomers or (visitors.took and not visitors.failures), visitors.failures
+
+
+def test_a_12_s_etcd_stall_on_all_masters(cluster, proxy):
+    with unharmed(cluster, proxy), stopped(*(master.etcd for master in cluster.masters)):
+        time.sleep(12)
+        assert "ready" not in proxy.verdicts().values()
+
+
+def test_an_etcd_election(cluster, proxy):
+    leader = next(master for master in cluster.masters if master is not proxy.home())
+    cluster.lead_etcd_from(leader)
+    old = leader.etcd_ids()[0]
+    with unharmed(cluster, proxy), stopped(leader.etcd):
+        wait_for("new leader", lambda: proxy.home().etcd_ids()[1] not in (0, old))
+
+
+def test_a_2_s_pause_of_one_apiserver(cluster, proxy):
+    with unharmed(cluster, proxy), stopped(proxy.home().apiserver):
+        time.sleep(2)
+
+
+def test_rotation_of_the_ca(cluster, proxy):
+    """Clients trust both CAs, each apiserver moves to the new one, and the old one is dropped."""
+    new = Pki(cluster.folder / "next-pki")
+    both = cluster.pki.ca.read_text() + new.ca.read_text()
+
+    def serve_from(pki):
+        for master in cluster.masters:
+            master.issue_certificate(pki)
+        for master in cluster.masters:
+            wait_for("reloaded certificate", lambda m=master: Session(None, (m.ip, 6443), cluster.context(pki)).__exit__() is None)
+
+    with unharmed(cluster, proxy, newcomers=False):
+        try:
+            proxy.kubeconfig.write_text(cluster.pki.kubeconfig(proxy.identity, ca=new.ca.read_text()))
+            wait_for("three foreign backends", lambda: set(proxy.verdicts().values()) == {"foreign"})
+            assert Session(proxy.host, PROXY, cluster.context()).request("/version")[0] == 200
+            proxy.kubeconfig.write_text(cluster.pki.kubeconfig(proxy.identity, ca=both))
+            wait_for("three ready backends", lambda: set(proxy.verdicts().values()) == {"ready"})
+            serve_from(new)
+            proxy.kubeconfig.write_text(cluster.pki.kubeconfig(proxy.identity, ca=new.ca.read_text()))
+            time.sleep(3)
+            assert set(proxy.verdicts().values()) == {"ready"}
+        finally:
+            serve_from(cluster.pki)
+
+
+def test_with_anonymous_access_off_and_no_credentials_failover_still_works(cluster, figure):
+    with Session(None, (cluster.masters[0].ip, 6443), cluster.context(signed_in=False)) as anonymous:
+        assert anonymous.request("/readyz")[0] == 401
+    with Proxy(cluster) as proxy:
+        proxy.kubeconfig.write_text(cluster.pki.kubeconfig("not-a-valid-token"))
+        proxy.start()
+        with unharmed(cluster, proxy):
+            assert set(proxy.verdicts().values()) == {"unknown"}
+        code, output = proxy.command("status")
+        assert code == 3 and "401" in output and "--kubeconfig" in output and "not-a-valid-token" not in output
+        home = proxy.home()
+        cluster.lead_etcd_elsewhere(home)
+        with Writer(cluster, proxy.host).settle() as writer, cluster.network.black_hole(home.host):
+            start = time.monotonic()
+            figure("every probe gets 401, master black-holed: writer served again", wait_for("service", lambda: writer.served_after_cut) - start, 1.2)
+
+
+# These touch one node each and take minutes, so they run side by side.
+
+
+def loss_of_10_percent_for_a_minute(cluster, proxy, _):
+    with unharmed(cluster, proxy, newcomers=False), cluster.network.lossy(proxy.host, 10):
+        # A handshake can outlast a client's 10 s at this loss with no proxy at all. The proxy must only not fail it.
+        with Newcomers(cluster, proxy.host) as visitors:
+            time.sleep(60)
+        assert len(visitors.took) > 200 and all("Timeout" in failure for failure in visitors.failures), visitors.failures
+
+
+def a_round_trip_of_200_ms(cluster, proxy, _):
+    with cluster.network.delayed(proxy.host, 0.2), unharmed(cluster, proxy):
+        time.sleep(15)
+        assert min(it["probe_seconds"] for it in proxy.status()["backends"]) >= 0.2
+
+
+def dns_down_for_two_minutes(cluster, proxy, _):
+    with unharmed(cluster, proxy, newcomers=False), cluster.network.no_dns(proxy.host):
+        time.sleep(115)
+        with unharmed(cluster, proxy):
+            assert proxy.status()["upstreams"][0]["failures"] > 10 and len(proxy.verdicts()) == 3
+
+
+def the_link_down_for_3_s(cluster, proxy, _):
+    for at_host in (False, True):
+        with unharmed(cluster, proxy), cluster.network.link_down(proxy.host, at_host):
+            time.sleep(3)
+            assert set(proxy.verdicts().values()) == {"unreachable"}
+        time.sleep(5)
+
+
+def the_proxy_stopped_for_10_s(cluster, proxy, _):
+    with unharmed(cluster, proxy, newcomers=False):
+        with stopped(proxy.daemon):
+            time.sleep(2)
+            # Any earlier, and the client's own 10 s would run out.
+            visitors = Newcomers(cluster, proxy.host).__enter__()
+            time.sleep(8)
+        visitors.__exit__()
+        assert visitors.took and not visitors.failures, visitors.failures
+
+
+def a_client_that_stops_reading_for_a_minute(cluster, proxy, _):
+    cluster.api("/api/v1/namespaces", "POST", {"metadata": {"name": "large"}})
+    for number in range(24):
+        cluster.api("/api/v1/namespaces/large/configmaps", "POST", {"metadata": {"name": f"c{number}"}, "data": {"x": "x" * 900_000}})
+    with Session(proxy.host, PROXY, cluster.context()) as session:
+        # A watch, since the apiserver itself ends any other request after a minute.
+        events = session.open("/api/v1/namespaces/large/configmaps?watch=1&resourceVersion=0")
+        time.sleep(60)
+        assert all(len(events.readline()) > 900_000 for _ in range(24))
+    assert not proxy.cuts()
+
+
+def rotation_of_the_kubelets_certificate(cluster, proxy, _):
+    with unharmed(cluster, proxy):
+        for days in (100, 200):
+            proxy.rotate_to(cluster.pki.node_identity(proxy.host.name, days))
+            wait_for("new certificate", lambda days=days: round((proxy.status()["credentials"]["expires_at"] - time.time()) / 86400) == days)
+    assert set(proxy.verdicts().values()) == {"ready"}
+
+
+def removal_from_dns_drains_only_that_master(cluster, proxy, figure):
+    home, name = proxy.home(), f"shrinking.{API_NAME}"
+    cluster.network.publish(name, [master.ip for master in cluster.masters])
+    proxy.kubeconfig.write_text(cluster.pki.kubeconfig(proxy.identity, f"{name}:6443"))
+    wait_for("new upstream", lambda: proxy.status()["upstreams"][0]["name"] == f"{name}:6443" and proxy.status()["upstreams"][0]["addresses"])
+    with Writer(cluster, proxy.host).settle(home.ip) as writer, Watcher(cluster, proxy.host) as watcher:
+        cluster.network.publish(name, [master.ip for master in cluster.masters if master is not home])
+        start = time.monotonic()
+        wait_for("drain", lambda: writer.cut_at and watcher.cut_at, 110)
+    figure("master removed from DNS: drained", max(writer.cut_at + watcher.cut_at) - start, 70)
+    assert min(writer.cut_at + watcher.cut_at) - start > 30
+
+
+SIDE_BY_SIDE = [
+    loss_of_10_percent_for_a_minute,
+    a_round_trip_of_200_ms,
+    dns_down_for_two_minutes,
+    the_link_down_for_3_s,
+    the_proxy_stopped_for_10_s,
+    a_client_that_stops_reading_for_a_minute,
+    rotation_of_the_kubelets_certificate,
+    removal_from_dns_drains_only_that_master,
+]
+
+
+@pytest.fixture(scope="module")
+def side_by_side(cluster, figure):
+    def play(scenario):
+        with Proxy(cluster) as proxy:
+            scenario(cluster, proxy.start(), figure)
+
+    cluster.wait_ready()
+    with ThreadPoolExecutor(len(SIDE_BY_SIDE)) as pool:
+        return {scenario: pool.submit(play, scenario) for scenario in SIDE_BY_SIDE}
+
+
+@pytest.mark.parametrize("scenario", SIDE_BY_SIDE)
+def test_on_its_own_node(side_by_side, scenario):
+    side_by_side[scenario].result()
