@@ -110,8 +110,14 @@ impl Backend {
 
     /// A client that waits for a reply writes nothing, so only a probe can find that its master has vanished.
     pub(super) fn reply_is_overdue(&mut self, now: Time) {
-        if now >= self.next_early_probe && self.health.state.is_good() && self.health.next_check().is_none() {
-            (self.health.urgent, self.next_early_probe) = (true, now + BETWEEN_EARLY_PROBES);
+        if now < self.next_early_probe || !self.health.state.is_good() {
+            return;
+        }
+        self.next_early_probe = now + BETWEEN_EARLY_PROBES;
+        match self.health.next_check() {
+            // That probe may have been acknowledged just before the end, and then it too only waits.
+            Some(_) => self.suspect(now, now),
+            None => self.health.urgent = true,
         }
     }
 

@@ -80,9 +80,13 @@ impl Pool {
         // After an outage of the whole path, the next retransmission can be seconds away.
         let dead_at = backend.last_unreachable.map_or(since, |last| since.max(last)) + DEAD_AFTER;
 
+        let awaits_reply = socket.since_sent < socket.since_received;
         let watch = match socket.outstanding {
+            Outstanding::Nothing if awaits_reply && socket.since_sent < FIRST_LOOK => {
+                Some(Watch { since: now, check: now + (FIRST_LOOK - socket.since_sent) })
+            }
             Outstanding::Nothing => {
-                if socket.since_sent < socket.since_received {
+                if awaits_reply {
                     backend.reply_is_overdue(now);
                 }
                 self.actions.push(Action::AwaitWrite(id));

@@ -22,7 +22,8 @@ fn a_fleet_is_even_at_the_start_and_again_after_a_roll() {
     assert_even(&world, &[0, 1, 2]);
     (0..3).for_each(|old| world.replace(old));
     println!("straight after the roll: {:?}", world.loads());
-    world.run(secs(100));
+    // A roll this quick looks like a name that rotates its addresses, so the dead ones are listed for a while yet.
+    world.run(secs(200));
     assert_even(&world, &[3, 4, 5]);
 }
 

@@ -2,6 +2,7 @@
 
 mod balance;
 mod cases;
+mod client;
 mod discovery;
 mod fleet;
 mod node;

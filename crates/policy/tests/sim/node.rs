@@ -1,4 +1,4 @@
-//! One node: the policy, what carries out its actions, and clients that reconnect when cut.
+//! One node: the policy, and what carries out its actions.
 //!
 //! The invariants are checked here, in every scenario, against what really came over the wire.
 
@@ -46,24 +46,24 @@ pub(crate) enum Step {
 }
 
 pub(crate) struct Client {
-    habit: Habit,
-    dial: Option<(Dial, Time)>,
-    socket: Option<u64>,
-    greeted: bool,
-    replayed: bool,
-    awaiting_write: bool,
+    pub(crate) habit: Habit,
+    pub(crate) dial: Option<(Dial, Time)>,
+    pub(crate) socket: Option<u64>,
+    pub(crate) greeted: bool,
+    pub(crate) replayed: bool,
+    pub(crate) awaiting_write: bool,
     pub(crate) served: Option<Time>,
 }
 
 /// What this node has really heard from a master.
 #[derive(Default)]
-struct Heard {
-    byte: Option<Time>,
-    knock: Option<Time>,
-    pass: Option<Time>,
-    failure: Option<Time>,
-    probe_socket: Option<u64>,
-    probe_sent: Option<Time>,
+pub(crate) struct Heard {
+    pub(crate) byte: Option<Time>,
+    pub(crate) knock: Option<Time>,
+    pub(crate) pass: Option<Time>,
+    pub(crate) failure: Option<Time>,
+    pub(crate) probe_socket: Option<u64>,
+    pub(crate) probe_sent: Option<Time>,
 }
 
 pub(crate) struct Node {
@@ -73,8 +73,8 @@ pub(crate) struct Node {
     pub(crate) clients: Vec<Client>,
     pub(crate) patient: Vec<usize>,
     pub(crate) saves: Vec<Vec<SocketAddr>>,
-    heard: BTreeMap<usize, Heard>,
-    wake: Option<Time>,
+    pub(crate) heard: BTreeMap<usize, Heard>,
+    pub(crate) wake: Option<Time>,
 }
 
 impl Node {
@@ -93,7 +93,7 @@ impl Node {
         self.sockets.values_mut().filter(|tcp| tcp.owner == Owner::Probe).for_each(|tcp| tcp.forgotten = true);
     }
 
-    fn order(&self) -> Vec<Route> {
+    pub(crate) fn order(&self) -> Vec<Route> {
         let on = |backend, tcp: &&Tcp| address(tcp.master) == backend && matches!(tcp.owner, Owner::Client(_));
         self.routes.order(|backend| self.sockets.values().filter(|tcp| on(backend, tcp)).count())
     }
@@ -155,11 +155,11 @@ impl World {
         client
     }
 
-    fn later(&mut self, delay: Duration, node: usize, step: Step) {
+    pub(crate) fn later(&mut self, delay: Duration, node: usize, step: Step) {
         self.after(delay, node, Happening::Node(step));
     }
 
-    fn tell(&mut self, node: usize, event: Event) {
+    pub(crate) fn tell(&mut self, node: usize, event: Event) {
         self.nodes[node].pool.handle(event, self.now);
         self.advance(node);
     }
@@ -274,52 +274,6 @@ impl World {
         }
     }
 
-    fn reconnect(&mut self, index: usize, socket: u64, delay: Duration) {
-        let node = &mut self.nodes[index];
-        let Some(Tcp { owner: Owner::Client(client), .. }) = node.sockets.remove(&socket) else { return };
-        (node.clients[client].socket, node.clients[client].greeted) = (None, false);
-        self.later(Duration::ZERO, index, Step::Event(Event::Closed(ConnectionId(socket))));
-        self.later(delay, index, Step::Dial(client));
-    }
-
-    fn dial(&mut self, index: usize, number: usize) {
-        let order = self.nodes[index].order();
-        let client = &mut self.nodes[index].clients[number];
-        if client.socket.is_some() || (client.habit == Habit::Once && client.served.is_some()) {
-            return;
-        }
-        let (dial, wake) = client.dial.get_or_insert_with(|| (Dial::new(self.now), self.now));
-        match dial.step(self.now, &order) {
-            DialStep::Attempt(backend) => {
-                let socket = self.connect(index, master_at(backend), Owner::Client(number));
-                self.later(PATIENCE, index, Step::DialOverdue(socket));
-                self.dial(index, number);
-            }
-            DialStep::Wait(until) if until == *wake => {}
-            DialStep::Wait(until) => {
-                *wake = until;
-                self.later(until - self.now, index, Step::Dial(number));
-            }
-            DialStep::GiveUp => {
-                client.dial = None;
-                self.check_refusal(&order);
-                self.nodes[index].sockets.retain(|_, tcp| tcp.owner != Owner::Client(number));
-                self.later(secs(1), index, Step::Dial(number));
-            }
-        }
-    }
-
-    fn check_refusal(&mut self, order: &[Route]) {
-        self.refused += 1;
-        let lasting = |since: Time| self.now - since > secs(2);
-        let could_serve = |route: &Route| {
-            let master = &self.masters[master_at(route.backend)];
-            !matches!(master.fault, Fault::BlackHole | Fault::Killed) && lasting(master.changed)
-        };
-        let linked = !self.link_down && lasting(self.link_changed);
-        assert!(!linked || !order.iter().any(could_serve), "refused at {:?} with {order:?}", self.now);
-    }
-
     pub(crate) fn step(&mut self, index: usize, step: Step) {
         let node = &mut self.nodes[index];
         match step {
@@ -365,76 +319,6 @@ impl World {
                     _ => self.probed(index, master, Outcome::Refused),
                 }
             }
-        }
-    }
-
-    fn client_step(&mut self, index: usize, number: usize, socket: u64, step: Step) {
-        let node = &mut self.nodes[index];
-        let (master, connected) = (node.sockets[&socket].master, node.sockets[&socket].connected);
-        let (id, backend) = (ConnectionId(socket), address(master));
-        let client = &mut node.clients[number];
-        if matches!(step, Step::Arrived(_, Arrival::Greeted | Arrival::Answered)) {
-            node.heard.entry(master).or_default().byte = Some(self.now);
-            client.greeted = true;
-        }
-        match step {
-            Step::DialOverdue(_) if !connected => self.tell(index, Event::DialUnanswered(backend)),
-            Step::Arrived(_, Arrival::Reset) if !connected => {
-                node.sockets.remove(&socket);
-                client.dial.iter_mut().for_each(|(dial, _)| dial.failed(backend));
-                self.tell(index, Event::DialRefused(backend));
-                self.dial(index, number);
-            }
-            Step::Arrived(_, Arrival::Connected) => {
-                (client.dial, client.socket, client.awaiting_write) = (None, Some(socket), false);
-                node.sockets.retain(|&other, tcp| other == socket || tcp.owner != Owner::Client(number));
-                self.keep_alive(index, socket);
-                self.send(index, socket, Message::Hello);
-                self.later(PATIENCE, index, Step::HelloOverdue(socket));
-                self.tell(index, Event::Opened(id, backend));
-            }
-            Step::HelloOverdue(_) if client.greeted || client.replayed => {}
-            Step::HelloOverdue(_) if node.routes.should_leave(backend) => {
-                client.replayed = true;
-                self.reconnect(index, socket, Duration::ZERO);
-            }
-            Step::HelloOverdue(_) => {
-                self.later(ms(25), index, Step::HelloOverdue(socket));
-                self.tell(index, Event::HelloUnanswered(backend));
-            }
-            Step::Arrived(_, Arrival::Greeted) | Step::Ask(_) => {
-                client.replayed = false;
-                let report = std::mem::take(&mut client.awaiting_write);
-                self.send(index, socket, Message::Request);
-                if report {
-                    self.tell(index, Event::Wrote(id));
-                }
-            }
-            Step::Arrived(_, Arrival::Answered) => {
-                client.served = Some(self.now);
-                match client.habit {
-                    Habit::Writer => self.later(ms(100), index, Step::Ask(socket)),
-                    Habit::Heartbeat => self.later(secs(10), index, Step::Ask(socket)),
-                    Habit::Watch => {}
-                    Habit::Once => self.reconnect(index, socket, Duration::ZERO),
-                }
-            }
-            Step::Arrived(_, Arrival::TimedOut) => {
-                let cut = Cut {
-                    connection: id,
-                    backend,
-                    cause: Cause::DeadFlow,
-                    witness: backend,
-                    after: secs(10),
-                    quiet: false,
-                };
-                let long_outage = self.link_down && self.now - self.link_changed > secs(8);
-                assert!(!long_outage || self.stopped_until > self.link_changed, "the kernel cut with no witness");
-                self.cuts.push((self.now, cut));
-                self.reconnect(index, socket, ms(1));
-            }
-            Step::Arrived(..) => self.reconnect(index, socket, ms(1)),
-            _ => {}
         }
     }
 }

@@ -1,0 +1,127 @@
+//! A node's clients: they dial, ask, and reconnect when cut.
+
+use std::time::Duration;
+
+use lifeline_policy::*;
+
+use crate::node::{Arrival, Habit, Step};
+use crate::wire::{Message, Owner, Tcp};
+use crate::world::{Fault, World, address, master_at, ms, secs};
+
+impl World {
+    pub(crate) fn reconnect(&mut self, index: usize, socket: u64, delay: Duration) {
+        let node = &mut self.nodes[index];
+        let Some(Tcp { owner: Owner::Client(client), .. }) = node.sockets.remove(&socket) else { return };
+        (node.clients[client].socket, node.clients[client].greeted) = (None, false);
+        self.later(Duration::ZERO, index, Step::Event(Event::Closed(ConnectionId(socket))));
+        self.later(delay, index, Step::Dial(client));
+    }
+
+    pub(crate) fn dial(&mut self, index: usize, number: usize) {
+        let order = self.nodes[index].order();
+        let client = &mut self.nodes[index].clients[number];
+        if client.socket.is_some() || (client.habit == Habit::Once && client.served.is_some()) {
+            return;
+        }
+        let (dial, wake) = client.dial.get_or_insert_with(|| (Dial::new(self.now), self.now));
+        match dial.step(self.now, &order) {
+            DialStep::Attempt(backend) => {
+                let socket = self.connect(index, master_at(backend), Owner::Client(number));
+                self.later(PATIENCE, index, Step::DialOverdue(socket));
+                self.dial(index, number);
+            }
+            DialStep::Wait(until) if until == *wake => {}
+            DialStep::Wait(until) => {
+                *wake = until;
+                self.later(until - self.now, index, Step::Dial(number));
+            }
+            DialStep::GiveUp => {
+                client.dial = None;
+                self.check_refusal(&order);
+                self.nodes[index].sockets.retain(|_, tcp| tcp.owner != Owner::Client(number));
+                self.later(secs(1), index, Step::Dial(number));
+            }
+        }
+    }
+
+    fn check_refusal(&mut self, order: &[Route]) {
+        self.refused += 1;
+        let lasting = |since: Time| self.now - since > secs(2);
+        let could_serve = |route: &Route| {
+            let master = &self.masters[master_at(route.backend)];
+            !matches!(master.fault, Fault::BlackHole | Fault::Killed) && lasting(master.changed)
+        };
+        let linked = !self.link_down && lasting(self.link_changed);
+        assert!(!linked || !order.iter().any(could_serve), "refused at {:?} with {order:?}", self.now);
+    }
+
+    pub(crate) fn client_step(&mut self, index: usize, number: usize, socket: u64, step: Step) {
+        let node = &mut self.nodes[index];
+        let (master, connected) = (node.sockets[&socket].master, node.sockets[&socket].connected);
+        let (id, backend) = (ConnectionId(socket), address(master));
+        let client = &mut node.clients[number];
+        if matches!(step, Step::Arrived(_, Arrival::Greeted | Arrival::Answered)) {
+            node.heard.entry(master).or_default().byte = Some(self.now);
+            client.greeted = true;
+        }
+        match step {
+            Step::DialOverdue(_) if !connected => self.tell(index, Event::DialUnanswered(backend)),
+            Step::Arrived(_, Arrival::Reset) if !connected => {
+                node.sockets.remove(&socket);
+                client.dial.iter_mut().for_each(|(dial, _)| dial.failed(backend));
+                self.tell(index, Event::DialRefused(backend));
+                self.dial(index, number);
+            }
+            Step::Arrived(_, Arrival::Connected) => {
+                (client.dial, client.socket, client.awaiting_write) = (None, Some(socket), false);
+                node.sockets.retain(|&other, tcp| other == socket || tcp.owner != Owner::Client(number));
+                self.keep_alive(index, socket);
+                self.send(index, socket, Message::Hello);
+                self.later(PATIENCE, index, Step::HelloOverdue(socket));
+                self.tell(index, Event::Opened(id, backend));
+            }
+            Step::HelloOverdue(_) if client.greeted || client.replayed => {}
+            Step::HelloOverdue(_) if node.routes.should_leave(backend) => {
+                client.replayed = true;
+                self.reconnect(index, socket, Duration::ZERO);
+            }
+            Step::HelloOverdue(_) => {
+                self.later(ms(25), index, Step::HelloOverdue(socket));
+                self.tell(index, Event::HelloUnanswered(backend));
+            }
+            Step::Arrived(_, Arrival::Greeted) | Step::Ask(_) => {
+                client.replayed = false;
+                let report = std::mem::take(&mut client.awaiting_write);
+                self.send(index, socket, Message::Request);
+                if report {
+                    self.tell(index, Event::Wrote(id));
+                }
+            }
+            Step::Arrived(_, Arrival::Answered) => {
+                client.served = Some(self.now);
+                match client.habit {
+                    Habit::Writer => self.later(ms(100), index, Step::Ask(socket)),
+                    Habit::Heartbeat => self.later(secs(10), index, Step::Ask(socket)),
+                    Habit::Watch => {}
+                    Habit::Once => self.reconnect(index, socket, Duration::ZERO),
+                }
+            }
+            Step::Arrived(_, Arrival::TimedOut) => {
+                let cut = Cut {
+                    connection: id,
+                    backend,
+                    cause: Cause::DeadFlow,
+                    witness: backend,
+                    after: secs(10),
+                    quiet: false,
+                };
+                let long_outage = self.link_down && self.now - self.link_changed > secs(8);
+                assert!(!long_outage || self.stopped_until > self.link_changed, "the kernel cut with no witness");
+                self.cuts.push((self.now, cut));
+                self.reconnect(index, socket, ms(1));
+            }
+            Step::Arrived(..) => self.reconnect(index, socket, ms(1)),
+            _ => {}
+        }
+    }
+}
