@@ -1,0 +1,65 @@
+//! The reference pages say what the code does.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use lifeline_testkit::Finished;
+use serde_json::Value;
+
+use crate::{PROGRAM, lab, repository_file};
+
+/// The cells of each table row that starts with code, without their backticks.
+fn rows(page: &str) -> Vec<Vec<String>> {
+    let text = repository_file(page).replace('`', "\0");
+    let cells = |line: &str| line.split('|').skip(1).map(|cell| cell.trim().replace('\0', "")).collect();
+    text.lines().filter(|line| line.starts_with("| \0")).map(cells).collect()
+}
+
+#[test]
+fn the_configuration_page_has_every_key_and_flag_and_no_other() {
+    let lab = lab(0);
+    let keys = |text: &str, prefix: &str| {
+        lab.write("config.yaml", text);
+        let said = lab.command("run", &[]).expect(2, &[]);
+        let known =
+            said.split_once("the keys here are ").unwrap().1.trim().split(", ").map(|key| key.trim_matches('`'));
+        known.map(|key| format!("{prefix}{key}")).filter(|key| key != "timings").collect::<BTreeSet<_>>()
+    };
+    let (top, timings) = (keys("x: 1", ""), keys("timings: {x: 1}", "timings."));
+    let documented: BTreeSet<_> = rows("docs/configuration.md").into_iter().map(|row| row[0].clone()).collect();
+    assert_eq!(documented, &top | &timings);
+
+    let help = Finished::of(Command::new(PROGRAM).args(["run", "--help"])).said;
+    let flags = help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split([' ', '[']).next());
+    assert_eq!(flags.filter(|flag| *flag != "config").map(String::from).collect::<BTreeSet<_>>(), top);
+}
+
+#[test]
+fn the_metrics_page_has_every_metric_with_its_type_labels_and_reasons() {
+    let metrics = lab(1).run(&[]).metrics();
+    let describe = |line: &str| {
+        let (name, kind) = line.strip_prefix("# TYPE ")?.split_once(' ')?;
+        let labelled = metrics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('{')).unwrap_or_default();
+        let labels: Vec<_> = labelled.split(',').filter_map(|pair| Some(pair.split_once('=')?.0)).collect();
+        Some([name.trim_start_matches("kube_lifeline_").into(), kind.into(), labels.join(", ")].to_vec())
+    };
+    let documented: BTreeSet<_> = rows("docs/metrics.md").into_iter().map(|row| row[..3].to_vec()).collect();
+    assert_eq!(documented, metrics.lines().filter_map(describe).collect());
+
+    let page = repository_file("docs/metrics.md");
+    for value in ["reason=\"", "result=\"", "verdict=\""].into_iter().flat_map(|label| metrics.split(label).skip(1)) {
+        let value = value.split('"').next().unwrap();
+        assert!(page.contains(&format!("`{value}`")), "{value}");
+    }
+}
+
+#[test]
+fn the_diagnosis_page_has_every_field_of_the_status() {
+    fn check(value: &Value, page: &str) {
+        for (name, inner) in value.as_object().into_iter().flatten() {
+            assert!(page.contains(&format!("`{name}`")), "{name}");
+            check(inner.get(0).unwrap_or(inner), page);
+        }
+    }
+    check(&lab(1).run(&[]).status(), &repository_file("docs/diagnosis.md"));
+}

@@ -1,0 +1,94 @@
+//! Saved addresses are a hint, and never a hindrance.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+
+use lifeline_testkit::{Apiserver, Lab, Zone, isolated, sleep, wait_until};
+
+use crate::{lab, repository_file};
+
+const FILE: &str = "state/addresses.json";
+
+fn lab_with_state(masters: u8) -> Lab {
+    let lab = lab(masters);
+    lab.write("config.yaml", "state-dir: state");
+    lab
+}
+
+fn wait_until_saved(lab: &Lab, host: u8) {
+    let address = lab.address(host).to_string();
+    wait_until("it is saved", || fs::read_to_string(lab.path(FILE)).is_ok_and(|text| text.contains(&address)));
+}
+
+#[test]
+fn a_boot_without_dns_serves_and_rewrites_nothing() {
+    let lab = lab_with_state(1);
+    let first = lab.run(&[]);
+    wait_until_saved(&lab, 1);
+    let written = fs::metadata(lab.path(FILE)).unwrap().ino();
+    drop(first);
+    lab.dns.set(Zone::Silent);
+    let second = lab.launch(&[]);
+    assert_eq!(lab.client().backend, lab.address(1));
+    sleep(2.0);
+    assert_eq!(fs::metadata(lab.path(FILE)).unwrap().ino(), written);
+    drop(second);
+    assert_eq!(lab.launch(&["--upstream", "another.example"]).backends(|_| true), []);
+}
+
+#[test]
+fn a_version_1_file_opens_whole() {
+    isolated(|| {
+        let lab = lab_with_state(0);
+        lab.dns.set(Zone::Silent);
+        lab.write(FILE, repository_file("tests/fixtures/addresses-v1.json"));
+        let _masters = ["127.0.1.1:6443", "[::1]:6443"].map(|at| Apiserver::start(at.parse().unwrap(), &lab.ca));
+        assert_eq!(
+            lab.launch(&["--upstream", "api.cluster.example"]).backends(|it| it["sources"][0] == "saved").len(),
+            2
+        );
+    });
+}
+
+#[test]
+fn dns_wins_over_a_file_that_is_dead_corrupt_or_from_the_future() {
+    let lab = lab_with_state(1);
+    let dead =
+        format!(r#"{{"version": 1, "upstreams": ["api.cluster.example:26443"], "addresses": ["{}"]}}"#, lab.address(7));
+    for (text, warnings) in [(&*dead, 0), (&dead[..30], 1), (&dead.replacen('1', "2", 1), 1)] {
+        lab.write(FILE, text);
+        let proxy = lab.launch(&[]);
+        assert_eq!(lab.client().backend, lab.address(1));
+        wait_until_saved(&lab, 1);
+        assert_eq!(proxy.log().matches("ignoring the saved addresses").count(), warnings);
+    }
+}
+
+#[test]
+fn a_read_only_folder_or_a_full_disk_gets_one_warning() {
+    isolated(|| {
+        for options in ["ro", "size=4k"] {
+            let lab = lab_with_state(2);
+            let folder = lab.path("state");
+            fs::create_dir(&folder).unwrap();
+            assert!(
+                Command::new("mount")
+                    .args(["-t", "tmpfs", "-o", options, "none"])
+                    .arg(&folder)
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+            _ = fs::write(folder.join("ballast"), [0; 8192]);
+            lab.publish(&lab.masters[..1]);
+            let proxy = lab.launch(&[]);
+            proxy.wait_for_log("cannot save addresses");
+            lab.publish(&lab.masters);
+            proxy.wait_for_usable(2);
+            assert!(lab.client().is_served());
+            assert_eq!(proxy.log().matches("WARN").count(), 1);
+            assert!(Command::new("umount").arg(&folder).status().unwrap().success());
+        }
+    });
+}
