@@ -1,5 +1,6 @@
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,27 @@ def figure():
         FIGURES.append(f"{seconds:7.2f} s  (target {target:g} s)  {what}")
         assert seconds <= (limit or max(2 * target, target + 1)), what
 
+    report.note = FIGURES.append
     return report
+
+
+def pytest_generate_tests(metafunc):
+    if "scenario" in metafunc.fixturenames:
+        metafunc.parametrize("scenario", metafunc.module.SIDE_BY_SIDE)
+
+
+@pytest.fixture(scope="module")
+def side_by_side(request, cluster, figure):
+    """Plays a module's SIDE_BY_SIDE all at once, each through its `play`. They must touch only hosts of their own."""
+    calls = [
+        item.callspec.params
+        for item in request.session.items
+        if item.module is request.module and hasattr(item, "callspec")
+    ]
+    chosen = [params["scenario"] for params in calls if "scenario" in params]
+    cluster.wait_ready()
+    with ThreadPoolExecutor(len(chosen)) as pool:
+        return {scenario: pool.submit(request.module.play, scenario, cluster, figure) for scenario in chosen}
 
 
 def pytest_terminal_summary(terminalreporter):

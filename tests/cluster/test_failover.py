@@ -32,12 +32,22 @@ def test_kubectl_works_through_the_proxy(cluster, proxy):
 
 @pytest.mark.parametrize(
     ("fault", "client", "target", "new_target"),
-    [("black-holed", Writer, 1.2, 0.5), ("black-holed", Watcher, 2, None), ("stopped", Writer, 4.5, 1.5), ("stopped", Watcher, 4.5, None), ("without etcd", Writer, 8, None)],
+    [
+        ("black-holed", Writer, 1.2, 0.5),
+        ("black-holed", Watcher, 2, None),
+        ("stopped", Writer, 4.5, 1.5),
+        ("stopped", Watcher, 4.5, None),
+        ("without etcd", Writer, 8, None),
+    ],
 )
 def test_a_client_is_moved_off_a_failed_master(cluster, proxy, figure, fault, client, target, new_target):
     home = proxy.home()
     cluster.lead_etcd_elsewhere(home)
-    trouble = {"black-holed": cluster.network.black_hole(home.host), "stopped": stopped(home.apiserver), "without etcd": home.without_etcd()}
+    trouble = {
+        "black-holed": cluster.network.black_hole(home.host),
+        "stopped": stopped(home.apiserver),
+        "without etcd": home.without_etcd(),
+    }
     with client(cluster, proxy.host).settle(home.ip) as victim:
         time.sleep(1)
         with trouble[fault]:
@@ -47,8 +57,12 @@ def test_a_client_is_moved_off_a_failed_master(cluster, proxy, figure, fault, cl
                     time.sleep(2)
                 assert not newcomers.failures
                 figure(f"master {fault}: slowest new connection", max(newcomers.took), new_target)
-            freed = wait_for("cut", lambda: victim.served_after_cut if client is Writer else victim.cut_at and victim.cut_at[0])
-    figure(f"master {fault}: {'writer served again' if client is Writer else 'idle watch freed'}", freed - start, target)
+            freed = wait_for(
+                "cut", lambda: victim.served_after_cut if client is Writer else victim.cut_at and victim.cut_at[0]
+            )
+    figure(
+        f"master {fault}: {'writer served again' if client is Writer else 'idle watch freed'}", freed - start, target
+    )
     assert len(victim.cut_at) == 1
 
 
@@ -68,7 +82,9 @@ def test_one_dead_flow_is_reset_and_its_neighbour_is_not(cluster, proxy, figure)
         before = flows()
         with Writer(cluster, proxy.host).settle() as writer, Watcher(cluster, proxy.host) as watcher:
             ports = ",".join(address.split(":")[1] for address in flows() - before)
-            with cluster.network.dropping(f"ip saddr {proxy.host.ip} tcp sport {{ {ports} }}", f"ip daddr {proxy.host.ip} tcp dport {{ {ports} }}"):
+            with cluster.network.dropping(
+                f"ip saddr {proxy.host.ip} tcp sport {{ {ports} }}", f"ip daddr {proxy.host.ip} tcp dport {{ {ports} }}"
+            ):
                 start = time.monotonic()
                 wait_for("both resets", lambda: writer.cut_at and watcher.cut_at)
     figure("dead flow: writer reset", writer.cut_at[0] - start, 7)

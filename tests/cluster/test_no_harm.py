@@ -1,10 +1,8 @@
 """Faults under which nothing may be cut, and no new connection may fail for the proxy's sake."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
-import pytest
 from rig.clients import PROXY, Newcomers, Watcher, Writer
 from rig.cluster import stopped
 from rig.pki import API_NAME, Pki
@@ -54,7 +52,10 @@ def test_rotation_of_the_ca(cluster, proxy):
         for master in cluster.masters:
             master.issue_certificate(pki)
         for master in cluster.masters:
-            wait_for("reloaded certificate", lambda m=master: Session(None, (m.ip, 6443), cluster.context(pki)).__exit__() is None)
+            wait_for(
+                "reloaded certificate",
+                lambda m=master: Session(None, (m.ip, 6443), cluster.context(pki)).__exit__() is None,
+            )
 
     with unharmed(cluster, proxy, newcomers=False):
         try:
@@ -85,7 +86,11 @@ def test_with_anonymous_access_off_and_no_credentials_failover_still_works(clust
         cluster.lead_etcd_elsewhere(home)
         with Writer(cluster, proxy.host).settle() as writer, cluster.network.black_hole(home.host):
             start = time.monotonic()
-            figure("every probe gets 401, master black-holed: writer served again", wait_for("service", lambda: writer.served_after_cut) - start, 1.2)
+            figure(
+                "every probe gets 401, master black-holed: writer served again",
+                wait_for("service", lambda: writer.served_after_cut) - start,
+                1.2,
+            )
 
 
 # These touch one node each and take minutes, so they run side by side.
@@ -96,7 +101,9 @@ def loss_of_10_percent_for_a_minute(cluster, proxy, _):
         # A handshake can outlast a client's 10 s at this loss with no proxy at all. The proxy must only not fail it.
         with Newcomers(cluster, proxy.host) as visitors:
             time.sleep(60)
-        assert len(visitors.took) > 200 and all("Timeout" in failure for failure in visitors.failures), visitors.failures
+        assert len(visitors.took) > 200 and all("Timeout" in failure for failure in visitors.failures), (
+            visitors.failures
+        )
 
 
 def a_round_trip_of_200_ms(cluster, proxy, _):
@@ -134,7 +141,11 @@ def the_proxy_stopped_for_10_s(cluster, proxy, _):
 def a_client_that_stops_reading_for_a_minute(cluster, proxy, _):
     cluster.api("/api/v1/namespaces", "POST", {"metadata": {"name": "large"}})
     for number in range(24):
-        cluster.api("/api/v1/namespaces/large/configmaps", "POST", {"metadata": {"name": f"c{number}"}, "data": {"x": "x" * 900_000}})
+        cluster.api(
+            "/api/v1/namespaces/large/configmaps",
+            "POST",
+            {"metadata": {"name": f"c{number}"}, "data": {"x": "x" * 900_000}},
+        )
     with Session(proxy.host, PROXY, cluster.context()) as session:
         # A watch, since the apiserver itself ends any other request after a minute.
         events = session.open("/api/v1/namespaces/large/configmaps?watch=1&resourceVersion=0")
@@ -147,7 +158,10 @@ def rotation_of_the_kubelets_certificate(cluster, proxy, _):
     with unharmed(cluster, proxy):
         for days in (100, 200):
             proxy.rotate_to(cluster.pki.node_identity(proxy.host.name, days))
-            wait_for("new certificate", lambda days=days: round((proxy.status()["credentials"]["expires_at"] - time.time()) / 86400) == days)
+            wait_for(
+                "new certificate",
+                lambda days=days: round((proxy.status()["credentials"]["expires_at"] - time.time()) / 86400) == days,
+            )
     assert set(proxy.verdicts().values()) == {"ready"}
 
 
@@ -155,7 +169,12 @@ def removal_from_dns_drains_only_that_master(cluster, proxy, figure):
     home, name = proxy.home(), f"shrinking.{API_NAME}"
     cluster.network.publish(name, [master.ip for master in cluster.masters])
     proxy.kubeconfig.write_text(cluster.pki.kubeconfig(proxy.identity, f"{name}:6443"))
-    wait_for("new upstream", lambda: proxy.status()["upstreams"][0]["name"] == f"{name}:6443" and proxy.status()["upstreams"][0]["addresses"])
+    wait_for(
+        "new upstream",
+        lambda: (
+            proxy.status()["upstreams"][0]["name"] == f"{name}:6443" and proxy.status()["upstreams"][0]["addresses"]
+        ),
+    )
     with Writer(cluster, proxy.host).settle(home.ip) as writer, Watcher(cluster, proxy.host) as watcher:
         cluster.network.publish(name, [master.ip for master in cluster.masters if master is not home])
         start = time.monotonic()
@@ -176,17 +195,10 @@ SIDE_BY_SIDE = [
 ]
 
 
-@pytest.fixture(scope="module")
-def side_by_side(cluster, figure):
-    def play(scenario):
-        with Proxy(cluster) as proxy:
-            scenario(cluster, proxy.start(), figure)
-
-    cluster.wait_ready()
-    with ThreadPoolExecutor(len(SIDE_BY_SIDE)) as pool:
-        return {scenario: pool.submit(play, scenario) for scenario in SIDE_BY_SIDE}
+def play(scenario, cluster, figure):
+    with Proxy(cluster) as proxy:
+        scenario(cluster, proxy.start(), figure)
 
 
-@pytest.mark.parametrize("scenario", SIDE_BY_SIDE)
 def test_on_its_own_node(side_by_side, scenario):
     side_by_side[scenario].result()

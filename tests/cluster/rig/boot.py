@@ -77,7 +77,9 @@ def configure(root: Path, host: Path) -> None:
         (units / f"{target}.target").write_text("[Unit]\nDefaultDependencies=no\n")
     (units / "default.target").write_text("[Unit]\nWants=systemd-journald.service sockets.target multi-user.target\n")
     for name in ("systemd-journald.service", "systemd-journald.socket", "systemd-journald-dev-log.socket"):
-        (units / name).write_text(Path("/lib/systemd/system", name).read_text().replace("systemd-journald-audit.socket", ""))
+        (units / name).write_text(
+            Path("/lib/systemd/system", name).read_text().replace("systemd-journald-audit.socket", "")
+        )
 
 
 def main(host: Path, shared: list[Path]) -> None:
@@ -100,7 +102,10 @@ def main(host: Path, shared: list[Path]) -> None:
     for command in ("pivot_root . mnt", "umount --lazy /mnt", "mount --make-rshared /"):
         subprocess.run(command.split(), check=True)
     bounds = ",".join(f"-{capability}" for capability in WITHHELD.split())
-    environment = {"container": "other", "SYSTEMD_UNIT_PATH": "/etc/systemd/system:/run/systemd/transient:/lib/systemd/system"}
+    environment = {
+        "container": "other",
+        "SYSTEMD_UNIT_PATH": "/etc/systemd/system:/run/systemd/transient:/lib/systemd/system",
+    }
     systemd = ["setpriv", f"--bounding-set={bounds}", "/lib/systemd/systemd", "--system", "--unit=default.target"]
     os.execve(shutil.which("setpriv") or "/usr/bin/setpriv", systemd, environment)
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 import uuid
 from pathlib import Path
 from typing import Self
@@ -41,14 +42,13 @@ KUBELET = {
 }
 
 
-def busybox_image(folder: Path) -> Path:
-    archive = folder / "busybox.tar"
-    if not archive.exists():
-        (folder / "busybox").mkdir()
-        shutil.copy("/bin/busybox", folder / "busybox")
+def busybox_image(archive: Path) -> Path:
+    with tempfile.TemporaryDirectory() as layer:
+        shutil.copy("/bin/busybox", layer)
         arch, sleep = run("dpkg", "--print-architecture").strip(), '["/busybox","sleep","86400"]'
-        script = REPOSITORY / "packaging/oci-archive"
-        archive.write_bytes(subprocess.check_output([script, folder / "busybox", arch, BUSYBOX, sleep]))
+        archive.write_bytes(
+            subprocess.check_output([REPOSITORY / "packaging/oci-archive", layer, arch, BUSYBOX, sleep])
+        )
     return archive
 
 
@@ -65,7 +65,17 @@ class Box:
         boot = [sys.executable, "-I", Path(__file__).with_name("boot.py"), self.host.folder, *shared]
         self.daemon = Daemon(self.host.folder / "boot.log", *join, *apart, *boot)
         self.init = wait_for("box", lambda: self.daemon.pids()[1:])[0]
-        self.enter = ["nsenter", "--all", "--root", "--wd", "--target", self.init, "env", "-i", "PATH=/usr/local/bin:/usr/sbin:/usr/bin"]
+        self.enter = [
+            "nsenter",
+            "--all",
+            "--root",
+            "--wd",
+            "--target",
+            self.init,
+            "env",
+            "-i",
+            "PATH=/usr/local/bin:/usr/sbin:/usr/bin",
+        ]
         wait_for("systemd", lambda: Path(f"/proc/{self.init}/comm").read_text() == "systemd\n")
         wait_for("journal", lambda: self.is_active("systemd-journald"))
 
@@ -90,10 +100,10 @@ class Box:
         self.run("systemctl", "daemon-reload")
         self.run("systemctl", "start", name)
 
-    def give_identity(self) -> None:
+    def give_identity(self, days: int = 365) -> None:
         """A root-only certificate behind a link, as the kubelet leaves it after each rotation."""
         dated = IDENTITY.with_name(f"kubelet-client-{uuid.uuid4().hex}.pem")
-        self.write(dated, self.cluster.pki.node_identity(self.name).read_text())
+        self.write(dated, self.cluster.pki.node_identity(self.name, days).read_text())
         self.run("ln", "-sfn", dated, IDENTITY)
         self.run("chmod", "700", IDENTITY.parent)
 
@@ -104,32 +114,66 @@ class Box:
 
     def start_runtime(self, *images: Path) -> None:
         self.write("/etc/containerd/config.toml", CONTAINERD)
-        self.write("/etc/cni/net.d/lo.conflist", json.dumps({"cniVersion": "0.4.0", "name": "lo", "plugins": [{"type": "loopback"}]}))
+        self.write(
+            "/etc/cni/net.d/lo.conflist",
+            json.dumps({"cniVersion": "0.4.0", "name": "lo", "plugins": [{"type": "loopback"}]}),
+        )
         self.service("containerd", "/usr/bin/containerd")
-        for image in (busybox_image(self.cluster.pki.folder), *images):
+        for image in (busybox_image(self.cluster.pki.folder / f"{self.name}.tar"), *images):
             self.run("ctr", "--connect-timeout=20s", "-n", "k8s.io", "images", "import", image)
 
     def start_kubelet(self, *flags: str, **settings: object) -> None:
         self.write("/etc/kubernetes/ca.crt", self.cluster.pki.ca.read_text())
         self.write("/var/lib/kubelet/config.yaml", json.dumps(KUBELET | settings))
         self.run("mkdir", "-p", KUBELET["staticPodPath"])
-        words = ["--config=/var/lib/kubelet/config.yaml", f"--kubeconfig={KUBECONFIG}", f"--node-ip={self.host.ip}", "-v=3", *flags]
+        words = [
+            "--config=/var/lib/kubelet/config.yaml",
+            f"--kubeconfig={KUBECONFIG}",
+            f"--node-ip={self.host.ip}",
+            "--vmodule=reflector=4",
+            *flags,
+        ]
         self.service("kubelet", f"{KUBE_BIN}/kubelet {' '.join(words)}")
 
     def start_kube_proxy(self, server: str, name: str = "", old: bool = False) -> None:
         pki = self.cluster.pki
-        self.write("/etc/kubernetes/kube-proxy.conf", pki.kubeconfig(pki.identity("/CN=system:kube-proxy"), server, name))
+        self.write(
+            "/etc/kubernetes/kube-proxy.conf", pki.kubeconfig(pki.identity("/CN=system:kube-proxy"), server, name)
+        )
         run(*self.host.enter, "sh", "-c", "echo 1 >/proc/sys/net/ipv4/conf/all/route_localnet")
-        program = f"{OLD_KUBE_BIN}/kube-proxy --proxy-mode=iptables" if old else f"{KUBE_BIN}/kube-proxy --proxy-mode=nftables"
-        hands_off = "--conntrack-max-per-core=0 --conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=0"
-        self.service("kube-proxy", f"{program} {hands_off} --oom-score-adj=0 -v=3 --kubeconfig=/etc/kubernetes/kube-proxy.conf")
+        program = (
+            f"{OLD_KUBE_BIN}/kube-proxy --proxy-mode=iptables"
+            if old
+            else f"{KUBE_BIN}/kube-proxy --proxy-mode=nftables"
+        )
+        hands_off = (
+            "--conntrack-max-per-core=0 --conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=0"
+        )
+        self.service(
+            "kube-proxy",
+            f"{program} {hands_off} --oom-score-adj=0 --vmodule=reflector=4 --kubeconfig=/etc/kubernetes/kube-proxy.conf",
+        )
 
     def has_rule_for(self, ip: str) -> bool:
-        listings = (attempt("nsenter", f"--net={self.host.namespace}", *words.split()) for words in ("nft list ruleset", "iptables-save"))
+        listings = (
+            attempt("nsenter", f"--net={self.host.namespace}", *words.split())
+            for words in ("nft list ruleset", "iptables-save")
+        )
         return any(ip in listing.stdout for listing in listings)
 
     def install_package(self) -> None:
         self.run("dpkg", "--install", *DIST.glob("*.deb"))
+
+    def install(self, *flags: str) -> None:
+        self.install_package()
+        self.run("kube-lifeline", "install", "--yes", *flags)
+
+    def start_node(self) -> Self:
+        self.join()
+        self.start_runtime()
+        self.start_kubelet()
+        self.wait_ready()
+        return self
 
     def is_ready(self) -> bool:
         conditions = self.cluster.api(f"/api/v1/nodes/{self.name}")["status"].get("conditions", [])
@@ -148,7 +192,9 @@ class Box:
         return self
 
     def __exit__(self, *_: object) -> None:
-        (self.host.folder / "journal.log").write_text(self.attempt("journalctl", "--no-pager", "--output=short-precise").stdout)
+        (self.host.folder / "journal.log").write_text(
+            self.attempt("journalctl", "--no-pager", "--output=short-precise").stdout
+        )
         (self.cgroup / "cgroup.kill").write_text("1")
         self.daemon.stop()
         wait_for("empty box", lambda: "populated 0" in (self.cgroup / "cgroup.events").read_text())

@@ -106,13 +106,16 @@ class Watcher(Client):
 class Newcomers(Client):
     """Opens a connection every 200 ms, whatever became of the last, and times it up to its first answer."""
 
+    opened = 0
+
     def work(self) -> None:
         self.took: list[float] = []
         self.failures: list[str] = []
-        visits = []
+        visits: list[threading.Thread] = []
         while not self.done.wait(0.2 if visits else 0):
             visits.append(threading.Thread(target=self.visit, daemon=True))
             visits[-1].start()
+            self.opened += 1
         for visit in visits:
             visit.join()
 

@@ -6,7 +6,7 @@ import ssl
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +49,15 @@ class Master:
             "initial-advertise-peer-urls": f"http://{self.ip}:2380",
             "initial-cluster": ",".join(master.member for master in members),
             "initial-cluster-state": state,
+            # As kubeadm sets it. Without it, bookmarks of quiet resources stand still.
+            "experimental-watch-progress-notify-interval": "5s",
         }
         words = [f"--{flag}={value}" for flag, value in flags.items()]
-        self.etcd = self.host.start("etcd", "etcd", "--unsafe-no-fsync", "--pre-vote", "--strict-reconfig-check=false", *words)
+        self.etcd = self.host.start(
+            "etcd", "etcd", "--unsafe-no-fsync", "--pre-vote", "--strict-reconfig-check=false", *words
+        )
 
-    def start_apiserver(self, *extra: str) -> None:
+    def start_apiserver(self, **overrides: object) -> None:
         own, shared = self.host.folder, self.pki.folder
         flags = {
             "advertise-address": self.ip,
@@ -72,18 +76,27 @@ class Master:
             "service-account-signing-key-file": shared / "sa.key",
             "service-account-issuer": "https://kubernetes.default.svc",
         }
+        flags |= {flag.replace("_", "-"): value for flag, value in overrides.items()}
         words = [f"--{flag}={value}" for flag, value in flags.items()]
-        self.apiserver = self.host.start("apiserver", KUBE_BIN / "kube-apiserver", *words, *extra)
+        self.apiserver = self.host.start("apiserver", KUBE_BIN / "kube-apiserver", *words)
 
-    def wait_ready(self, port: int = 6443) -> None:
+    def start_as_guest(self, **overrides: object) -> None:
+        """An apiserver that borrows the cluster's etcd, and stays out of its Endpoints."""
+        etcd = f"http://{self.cluster.masters[0].ip}:2379"
+        self.start_apiserver(etcd_servers=etcd, endpoint_reconciler_type="none", **overrides)
+        self.wait_ready()
+
+    def wait_ready(self) -> None:
         def ready() -> bool:
-            with Session(None, (self.ip, port), self.cluster.context(self.pki)) as session:
+            with Session(None, (self.ip, 6443), self.cluster.context(self.pki)) as session:
                 return session.request("/readyz")[0] == 200
 
         wait_for(f"ready apiserver on {self.host.name}", ready, 120, every=0.3)
 
     def etcdctl(self, *words: object) -> Any:
-        return json.loads(run("env", "ETCDCTL_API=3", "etcdctl", f"--endpoints={self.ip}:2379", "-w", "json", *words) or "null")
+        return json.loads(
+            run("env", "ETCDCTL_API=3", "etcdctl", f"--endpoints={self.ip}:2379", "-w", "json", *words) or "null"
+        )
 
     def etcd_ids(self) -> tuple[int, int]:
         """Its member's, and the leader's."""
@@ -99,17 +112,16 @@ class Master:
 
 
 class Cluster:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, **apiserver_flags: object) -> None:
         self.folder = folder
         self.network = Network(folder)
         self.pki = Pki(folder / "pki")
         self.certificates: dict[bytes, str] = {}
         self.masters = [Master(self, self.network.host("master"), self.pki) for _ in range(3)]
-        self.lasting_faults = ExitStack()
         for master in self.masters:
             master.start_etcd(self.masters, "new")
         for master in self.masters:
-            master.start_apiserver()
+            master.start_apiserver(**apiserver_flags)
         self.publish()
         self.wait_ready()
         # An apiserver is slow for a few seconds after it first says that it is ready.
@@ -151,16 +163,23 @@ class Cluster:
         if self.etcd_leader() is master:
             self.lead_etcd_from(next(other for other in self.masters if other is not master))
 
+    def start_controller_manager(self, host: Host, server: str, *flags: str) -> Daemon:
+        kubeconfig, pki = host.folder / "controller-manager.conf", self.pki
+        kubeconfig.write_text(pki.kubeconfig(pki.admin, server, API_NAME))
+        signer = [f"--cluster-signing-cert-file={pki.ca}", f"--cluster-signing-key-file={pki.folder}/ca.key"]
+        program = [KUBE_BIN / "kube-controller-manager", f"--kubeconfig={kubeconfig}", "--secure-port=0"]
+        return host.start("controller-manager", *program, f"--flex-volume-plugin-dir={host.folder}", *signer, *flags)
+
     def remove_member(self, member: int) -> None:
         wait_for("removal from etcd", lambda: self.masters[0].etcdctl("member", "remove", f"{member:x}"), 60)
 
-    def add_master(self, *flags: str) -> Master:
+    def add_master(self, **flags: object) -> Master:
         """A new master on a new address. It is not in DNS until `publish`."""
         new = Master(self, self.network.host("master"), self.pki)
         peer = f"--peer-urls=http://{new.ip}:2380"
         wait_for("room in etcd", lambda: self.masters[0].etcdctl("member", "add", new.host.name, peer), 60)
         new.start_etcd([*self.masters, new], "existing")
-        new.start_apiserver(*flags)
+        new.start_apiserver(**flags)
         new.wait_ready()
         self.masters.append(new)
         return new

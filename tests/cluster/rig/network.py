@@ -68,7 +68,12 @@ class Network:
         self._numbers, self._tables = itertools.count(10), itertools.count()
         self._zone: dict[str, list[str]] = {}
         self._zone_lock = threading.Lock()
-        run("ip", "-batch", "-", stdin=f"link set lo up\nlink add hub address 02:00:00:00:00:01 type bridge\naddress add {HUB}/24 dev hub\nlink set hub up\n")
+        run(
+            "ip",
+            "-batch",
+            "-",
+            stdin=f"link set lo up\nlink add hub address 02:00:00:00:00:01 type bridge\naddress add {HUB}/24 dev hub\nlink set hub up\n",
+        )
         self._zone_file = folder / "zone"
         self._zone_file.touch()
         self.dns = Daemon(
@@ -109,6 +114,10 @@ class Network:
     def lossy(self, host: Host, percent: int) -> AbstractContextManager[None]:
         chance = f"numgen random mod 100 < {percent}" if percent < 100 else ""
         return self.dropping(f"iifname {host.port} {chance}", f"oifname {host.port} {chance}", hook="forward")
+
+    def parted(self, one: Host, other: Host) -> AbstractContextManager[None]:
+        """Each is a black hole to the other, and to no one else."""
+        return self.dropping(f"ip saddr {one.ip} ip daddr {other.ip}", f"ip saddr {other.ip} ip daddr {one.ip}")
 
     def no_dns(self, host: Host) -> AbstractContextManager[None]:
         return self.dropping(f"ip saddr {host.ip} th dport 53")

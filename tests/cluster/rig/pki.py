@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import ssl
+import tempfile
 from pathlib import Path
 
 from .shell import KUBE_BIN, run
@@ -22,19 +23,31 @@ class Pki:
 
     def _kubeadm(self, phase: str, folder: Path, name: str, ip: str) -> None:
         version = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
-        node = {"localAPIEndpoint": {"advertiseAddress": ip}, "nodeRegistration": {"name": name, "criSocket": "unix:///none"}}
-        cluster = {"kubernetesVersion": "v1.34.3", "controlPlaneEndpoint": f"{API_NAME}:6443", "certificatesDir": str(folder)}
-        documents = [version | {"kind": "InitConfiguration"} | node, version | {"kind": "ClusterConfiguration"} | cluster]
+        node = {
+            "localAPIEndpoint": {"advertiseAddress": ip},
+            "nodeRegistration": {"name": name, "criSocket": "unix:///none"},
+        }
+        cluster = {
+            "kubernetesVersion": "v1.34.3",
+            "controlPlaneEndpoint": f"{API_NAME}:6443",
+            "certificatesDir": str(folder),
+        }
+        documents = [
+            version | {"kind": "InitConfiguration"} | node,
+            version | {"kind": "ClusterConfiguration"} | cluster,
+        ]
         (folder / "kubeadm.yaml").write_text("\n---\n".join(map(json.dumps, documents)))
         run(KUBE_BIN / "kubeadm", "init", "phase", "certs", phase, "--config", folder / "kubeadm.yaml")
 
     def serving(self, folder: Path, name: str, ip: str) -> bytes:
         """Has kubeadm write apiserver.crt and apiserver.key for one master, and gives the certificate."""
-        for stale in folder.glob("apiserver.*[ty]"):
-            stale.unlink()
-        for file in ("ca.crt", "ca.key"):
-            shutil.copy(self.folder / file, folder)
-        self._kubeadm("apiserver", folder, name, ip)
+        with tempfile.TemporaryDirectory() as draft:
+            for file in ("ca.crt", "ca.key"):
+                shutil.copy(self.folder / file, draft)
+            self._kubeadm("apiserver", Path(draft), name, ip)
+            # In place, or a running apiserver would take a minute to notice.
+            for file in ("apiserver.key", "apiserver.crt"):
+                shutil.copy(Path(draft, file), folder)
         return ssl.PEM_cert_to_DER_cert((folder / "apiserver.crt").read_text())
 
     def identity(self, subject: str, days: int = 365) -> Path:
@@ -54,7 +67,9 @@ class Pki:
         """`user` is an identity's path, or a token."""
         authority = base64.b64encode((ca or self.ca.read_text()).encode()).decode()
         server_name = f"\n    tls-server-name: {name}" if name else ""
-        credentials = f"client-certificate: {user}\n    client-key: {user}" if isinstance(user, Path) else f"token: {user}"
+        credentials = (
+            f"client-certificate: {user}\n    client-key: {user}" if isinstance(user, Path) else f"token: {user}"
+        )
         return f"""apiVersion: v1
 kind: Config
 clusters:

@@ -11,7 +11,9 @@ from .pki import SERVICE_NAME
 
 
 class Session:
-    def __init__(self, host: Host | None, address: tuple[str, int], tls: ssl.SSLContext | None, timeout: float = 10) -> None:
+    def __init__(
+        self, host: Host | None, address: tuple[str, int], tls: ssl.SSLContext | None, timeout: float = 10
+    ) -> None:
         self.socket = host.socket() if host else socket.socket()
         self.certificate = b""
         try:

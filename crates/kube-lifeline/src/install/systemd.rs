@@ -21,6 +21,8 @@ const PACKAGED_PROGRAM: &str = "/usr/bin/kube-lifeline";
 const LOCAL_PROGRAM: &str = "/usr/local/bin/kube-lifeline";
 const PACKAGED_UNITS: [&str; 2] = ["/usr/lib/systemd/system", "/lib/systemd/system"];
 const LOCAL_UNITS: &str = "/etc/systemd/system";
+/// The link that systemd makes, and the folder behind it. `systemctl clean` leaves a dynamic user's folder in place.
+const STATE_FOLDER: [&str; 2] = ["/var/lib/kube-lifeline", "/var/lib/private/kube-lifeline"];
 
 fn is_packaged() -> bool {
     PACKAGED_UNITS.iter().any(|folder| Path::new(folder).join(SERVICE).exists())
@@ -80,7 +82,7 @@ pub(super) fn retire_proxy() -> Result<(), Error> {
             _ = systemctl(&["reset-failed", unit]);
         }
     }
-    _ = systemctl(&["clean", "--what=state", SERVICE]);
+    STATE_FOLDER.iter().for_each(|path| _ = std::fs::remove_dir_all(path));
     Ok(())
 }
 

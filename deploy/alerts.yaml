@@ -1,0 +1,71 @@
+# Prometheus alert rules. They expect the scrape job to be named kube-lifeline. Each has an entry in runbook.md.
+groups:
+  - name: kube-lifeline
+    rules:
+      - alert: KubeLifelineDown
+        expr: up{job="kube-lifeline"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The proxy on {{ $labels.instance }} does not answer.
+          runbook: runbook.md#kubelifelinedown
+      - alert: KubeLifelineNoUsableBackend
+        expr: kube_lifeline_backends_usable == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No master is usable from {{ $labels.instance }}.
+          runbook: runbook.md#kubelifelinenousablebackend
+      - alert: KubeLifelineMasterBad
+        # One alert for each master, however many nodes see it. A roll replaces a master sooner than this.
+        expr: sum by (backend) (kube_lifeline_backend_verdict{verdict!~"ready|unknown|retired"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes cannot use master {{ $labels.backend }}."
+          runbook: runbook.md#kubelifelinemasterbad
+      - alert: KubeLifelineCutsKeepComing
+        # One failover shows in at most two of the three windows.
+        expr: |
+          sum by (instance) (increase(kube_lifeline_time_to_cut_seconds_count[10m])) > 0
+          and sum by (instance) (increase(kube_lifeline_time_to_cut_seconds_count[10m] offset 10m)) > 0
+          and sum by (instance) (increase(kube_lifeline_time_to_cut_seconds_count[10m] offset 20m)) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The proxy on {{ $labels.instance }} has been cutting connections for over half an hour.
+          runbook: runbook.md#kubelifelinecutskeepcoming
+      - alert: KubeLifelineDiscoveryStale
+        expr: max by (upstream) (kube_lifeline_upstream_answer_age_seconds) > 900
+        labels: {severity: warning}
+        annotations:
+          summary: Some node has had no address for {{ $labels.upstream }} for 15 minutes.
+          runbook: runbook.md#kubelifelinediscoverystale
+      - alert: KubeLifelineProbesBlind
+        expr: kube_lifeline_probes_verified == 0 or ignoring (result) rate(kube_lifeline_probes_total{result="denied"}[5m]) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Probes from {{ $labels.instance }} are unverified or not authorised.
+          runbook: runbook.md#kubelifelineprobesblind
+      - alert: KubeLifelineCredentialExpiring
+        expr: kube_lifeline_credential_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The client certificate on {{ $labels.instance }} has less than a week left.
+          runbook: runbook.md#kubelifelinecredentialexpiring
+      - alert: KubeLifelineHandshakesAbandoned
+        expr: kube_lifeline_handshakes_abandoned == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A client on {{ $labels.instance }} keeps rejecting the apiserver's certificate.
+          runbook: runbook.md#kubelifelinehandshakesabandoned
+      - alert: KubeLifelineNearConnectionLimit
+        expr: kube_lifeline_connections / kube_lifeline_connections_limit > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The proxy on {{ $labels.instance }} is near its connection limit.
+          runbook: runbook.md#kubelifelinenearconnectionlimit

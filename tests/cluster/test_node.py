@@ -1,0 +1,322 @@
+"""The packages and the units, on real systemd with a real kubelet. Each scenario has a box of its own."""
+
+import json
+import threading
+import time
+from contextlib import ExitStack
+
+from rig.box import BUSYBOX, IDENTITY, KUBECONFIG, Box
+from rig.clients import PROXY, Watcher
+from rig.pki import API_NAME, Pki
+from rig.proxy import home_of, read_status
+from rig.session import Session
+from rig.shell import DIST, KUBE_BIN, run, wait_for
+
+UNITS = ["kube-lifeline.socket", "kube-lifeline.service"]
+
+
+def snapshot(box):
+    """All that install may touch."""
+    places = "/etc/kubernetes /etc/kube-lifeline /etc/systemd/system /var/lib/kube-lifeline* /var/lib/private/*lifeline /usr/local/bin/kube-lifeline"
+    listing = f"find {places} ! -type d -printf '%m %u %p %l\\n' -type f -exec sha256sum {{}} + 2>/dev/null | sort"
+    return box.run("sh", "-c", listing), [box.is_active(unit) for unit in UNITS]
+
+
+def main_pid(box, unit):
+    return int(box.run("systemctl", "show", "--value", "--property=MainPID", unit))
+
+
+def serves(box):
+    with Session(box.host, PROXY, box.cluster.context()) as session:
+        return session.request("/version")[0] == 200
+
+
+def install_survives_restarts_and_a_dead_master_and_uninstall_restores_the_node(cluster, box, _):
+    box.start_node()
+    before, kubelet = snapshot(box), main_pid(box, "kubelet")
+    box.install_package()
+    assert "nothing has changed" in box.run("kube-lifeline", "install", "--dry-run")
+    assert "--yes" in box.attempt("kube-lifeline", "install").stderr
+    assert (snapshot(box), main_pid(box, "kubelet")) == (before, kubelet)
+
+    assert "kubeadm regenerates that ConfigMap" in box.run("kube-lifeline", "install", "--yes")
+    assert box.run("stat", "--format=%a", KUBECONFIG) == "600\n"
+    installed = snapshot(box)
+    assert "Already installed" in box.run("kube-lifeline", "install", "--yes")
+    assert snapshot(box) == installed
+    for _ in range(2):
+        box.run("systemctl", "restart", "kubelet")
+        box.wait_for_lease()
+    assert box.attempt("kube-lifeline", "doctor").returncode == 0, box.attempt("kube-lifeline", "doctor").stdout
+
+    home = home_of(cluster, box.host)
+    with cluster.network.parted(box.host, home.host):
+        box.wait_for_lease(20)
+        cuts = [event for event in read_status(box.host)["events"] if event["kind"] == "cut"]
+        assert cuts and cuts[0]["client"].startswith("kubelet"), cuts
+    with cluster.network.black_hole(box.host):
+        box.run("kube-lifeline", "uninstall", "--yes")
+    assert snapshot(box) == before
+    box.wait_for_lease(60)
+
+
+def a_failed_or_killed_install_changes_nothing(cluster, box, _):
+    """With no package, so that install brings the units and the program itself."""
+    box.start_node()
+    install, good = [DIST / "kube-lifeline", "install", "--yes"], box.run("cat", KUBECONFIG)
+    wrong = cluster.pki.kubeconfig(IDENTITY, ca=Pki(box.host.folder / "other-pki").ca.read_text())
+
+    def fails(why):
+        before = snapshot(box)
+        result = box.attempt(*install)
+        assert result.returncode == 1 and why in result.stderr, result
+        assert snapshot(box) == before
+
+    box.write(KUBECONFIG, wrong)
+    fails("another CA")
+    box.write(KUBECONFIG, good)
+    with cluster.network.dropping(f"ip saddr {box.host.ip} tcp dport 6443"):
+        fails("no answer in time")
+    # A kubelet that will not start behind the proxy, which shows only at the last step.
+    box.write(
+        "/etc/systemd/system/kubelet.service.d/picky.conf",
+        f"[Service]\nExecStartPre=/bin/grep -q //{API_NAME} {KUBECONFIG}\n",
+        0o644,
+    )
+    box.run("systemctl", "daemon-reload")
+    fails("all has been put back")
+    box.run("rm", "-r", "/etc/systemd/system/kubelet.service.d")
+    box.run("systemctl", "daemon-reload")
+
+    before = snapshot(box)
+    for delay in (0.05, 0.2, 0.5, 1.5):
+        assert box.attempt("timeout", "--signal=KILL", delay, *install).returncode != 0
+    box.run(*install)
+    box.wait_for_lease()
+    box.run("sh", "-c", f"echo '# edited since' >>{KUBECONFIG}")
+    box.run("kube-lifeline", "uninstall", "--yes")
+    assert box.run("cat", KUBECONFIG) == good + "# edited since\n"
+    box.write(KUBECONFIG, good)
+    assert snapshot(box) == before
+
+
+def restarts_refuse_no_client_and_the_watchdog_replaces_a_stopped_process(cluster, box, figure):
+    box.join()
+    box.install_package()
+    box.run("systemctl", "enable", "--now", "kube-lifeline")
+    done, outcomes = threading.Event(), []
+
+    def load():
+        while not done.wait(0.02):
+            try:
+                outcomes.append(serves(box))
+            except OSError as error:
+                outcomes.append(type(error))
+
+    clients = [threading.Thread(target=load, daemon=True) for _ in range(2)]
+    [client.start() for client in clients]
+    try:
+        for command in [["restart"], ["kill", "--signal=KILL"]] * 10:
+            pid = main_pid(box, "kube-lifeline")
+            box.run("systemctl", *command, "kube-lifeline.service")
+            wait_for("new process", lambda pid=pid: read_status(box.host)["pid"] != pid)
+        box.install_package()
+    finally:
+        done.set()
+        [client.join() for client in clients]
+    figure.note(
+        f"20 restarts and kills, and an upgrade: {len(outcomes)} connections, {outcomes.count(ConnectionRefusedError)} refused"
+    )
+    assert outcomes.count(True) >= 20 and ConnectionRefusedError not in outcomes
+
+    pid = main_pid(box, "kube-lifeline")
+    box.run("systemctl", "kill", "--signal=STOP", "kube-lifeline.service")
+    wait_for("new process", lambda: main_pid(box, "kube-lifeline") not in (0, pid), 45)
+    assert "Watchdog timeout" in box.journal("kube-lifeline") and serves(box)
+
+
+def the_unit_is_confined_and_still_follows_rotation(cluster, box, figure):
+    box.join()
+    box.install_package()
+    box.run("systemctl", "start", "kube-lifeline")
+    box.run("systemd-analyze", "verify", "--recursive-errors=no", "--man=no", *UNITS)
+    score = float(box.run("systemd-analyze", "security", "kube-lifeline").splitlines()[-1].split(": ")[1].split()[0])
+    figure.note(f"systemd-analyze security: {score} (target 2.0)")
+    assert score <= 2.0
+    box.give_identity(days=100)
+    wait_for(
+        "new certificate",
+        lambda: round((read_status(box.host)["credentials"]["expires_at"] - time.time()) / 86400) == 100,
+    )
+    box.write("/etc/kube-lifeline/config.yaml", "observe-only: true\n", 0o644)
+    box.run("systemctl", "reload", "kube-lifeline")
+    wait_for("reload", lambda: read_status(box.host)["observe_only"])
+
+    # The package's socket must not take a port that an apiserver claims, even one that is down.
+    box.run("systemctl", "stop", *UNITS)
+    box.write("/etc/kubernetes/manifests/kube-apiserver.yaml", "spec: {containers: [{command: [kube-apiserver]}]}")
+    assert box.attempt("systemctl", "start", "kube-lifeline").returncode != 0
+    assert "6443" not in box.run("ss", "-Hltn")
+
+
+def a_node_boots_with_dns_down_and_removing_the_package_does_not_strand_it(cluster, box, figure):
+    box.start_node()
+    original = box.run("cat", KUBECONFIG)
+    box.install()
+    box.run("systemctl", "stop", "kubelet", *UNITS)
+    with cluster.network.no_dns(box.host):
+        box.run("systemctl", "start", "kube-lifeline.socket")
+        start = time.monotonic()
+        assert serves(box)
+        figure(
+            "boot with DNS down: first request served, with the start of the service",
+            time.monotonic() - start,
+            1,
+            limit=5,
+        )
+        box.run("systemctl", "start", "kubelet")
+        box.wait_for_lease()
+        assert {source for it in read_status(box.host)["backends"] for source in it["sources"]} == {"saved"}
+    box.run("dpkg", "--remove", "kube-lifeline")
+    assert box.run("cat", KUBECONFIG) == original and not any(map(box.is_active, UNITS))
+    box.wait_for_lease()
+
+
+def a_new_node_joins_by_tls_bootstrap(cluster, box, _):
+    name, secret = "abcdef", "0123456789abcdef"
+    token = {"token-id": name, "token-secret": secret, "usage-bootstrap-authentication": "true"}
+    body = {
+        "metadata": {"name": f"bootstrap-token-{name}"},
+        "type": "bootstrap.kubernetes.io/token",
+        "stringData": token,
+    }
+    cluster.api("/api/v1/namespaces/kube-system/secrets", "POST", body)
+    for role in ("system:node-bootstrapper", "system:certificates.k8s.io:certificatesigningrequests:nodeclient"):
+        binding = {
+            "roleRef": {"kind": "ClusterRole", "name": role},
+            "subjects": [{"kind": "Group", "name": "system:bootstrappers"}],
+        }
+        cluster.api(
+            "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings", "POST", binding | {"metadata": {"name": role}}
+        )
+    signers = (
+        "--controllers=certificatesigningrequest-approving-controller,certificatesigningrequest-signing-controller"
+    )
+    with ExitStack() as stack:
+        stack.callback(
+            cluster.start_controller_manager(box.host, f"{API_NAME}:6443", signers, "--leader-elect=false").stop
+        )
+        # The steps of docs/rollout.md.
+        box.install_package()
+        box.write("/etc/kube-lifeline/config.yaml", f"upstream: {API_NAME}:6443\n", 0o644)
+        box.run("sh", "-c", "echo '127.0.0.1 kubernetes' >>/etc/hosts")
+        box.run("systemctl", "enable", "--now", "kube-lifeline")
+        bootstrap = "/etc/kubernetes/bootstrap-kubelet.conf"
+        box.write(bootstrap, cluster.pki.kubeconfig(f"{name}.{secret}", "kubernetes:6443"))
+        box.start_runtime()
+        box.start_kubelet(f"--bootstrap-kubeconfig={bootstrap}", rotateCertificates=True)
+        box.wait_ready()
+    box.run("rm", bootstrap)
+    box.run("systemctl", "restart", "kubelet")
+    box.wait_for_lease()
+    status = read_status(box.host)
+    assert (status["credentials"]["kubeconfig"], status["credentials"]["identity"]) == (KUBECONFIG, "certificate")
+    assert status["connections"] and "verifies and signs in" in " ".join(box.run("kube-lifeline", "doctor").split())
+
+
+def kubectl_streams_work_through_the_proxy(cluster, box, _):
+    box.start_node().install()
+    config = box.host.folder / "admin.conf"
+    config.write_text(cluster.pki.kubeconfig(cluster.pki.admin, "127.0.0.1:6443", API_NAME))
+    kubectl = [KUBE_BIN / "kubectl", "--kubeconfig", config, "--cache-dir", box.host.folder, "--namespace=streams"]
+
+    def ask(*words, stdin=""):
+        return run(*box.host.enter, *kubectl, *words, stdin=stdin)
+
+    with Watcher(cluster, box.host) as quiet, ExitStack() as stack:
+        ask("create", "namespace", "streams")
+        ask("create", "serviceaccount", "default")
+        script = "echo served >/index.html; /busybox httpd -p 8080 -h /; for n in $(/busybox seq 600); do echo $n; /busybox sleep 1; done"
+        container = {
+            "name": "box",
+            "image": BUSYBOX,
+            "imagePullPolicy": "Never",
+            "command": ["/busybox", "sh", "-c", script],
+        }
+        spec = {
+            "nodeName": box.name,
+            "hostNetwork": True,
+            "automountServiceAccountToken": False,
+            "containers": [container],
+        }
+        cluster.api("/api/v1/namespaces/streams/pods", "POST", {"metadata": {"name": "box"}, "spec": spec})
+        ask("wait", "--for=condition=Ready", "pod/box", "--timeout=80s")
+
+        assert ask("exec", "-i", "box", "--", "/busybox", "wc", "-c", stdin="x" * 300_000).strip() == "300000"
+        logs = box.host.start("logs", *kubectl, "logs", "--follow", "--tail=0", "box")
+        stack.callback(logs.stop)
+        wait_for("three new lines", lambda: sum(line.isdigit() for line in logs.log.read_text().splitlines()) >= 3)
+        stack.callback(box.host.start("forward", *kubectl, "port-forward", "box", "9090:8080").stop)
+        assert wait_for("forwarded page", lambda: Session(box.host, ("127.0.0.1", 9090), None).request("/")) == (
+            200,
+            b"served\n",
+        )
+        for number in range(20):
+            cluster.api(
+                "/api/v1/namespaces/streams/configmaps",
+                "POST",
+                {"metadata": {"name": f"c{number}"}, "data": {"x": "x" * 500_000}},
+            )
+        listed = json.loads(ask("get", "--raw", "/api/v1/namespaces/streams/configmaps"))["items"]
+        assert sum(len(item["data"]["x"]) for item in listed) == 10_000_000
+        assert not quiet.cut_at
+
+
+def it_replaces_an_nginx_on_the_same_port_and_gives_way_to_it_again(cluster, box, _):
+    """The steps of docs/rollout.md for Kubespray and RKE, whose kubelets dial 127.0.0.1:6443 already."""
+    module = "load_module /usr/lib/nginx/modules/ngx_stream_module.so; daemon off; events {}"
+    box.write(
+        "/etc/old.conf",
+        f"{module} stream {{ server {{ listen 127.0.0.1:6443; proxy_pass {cluster.masters[0].ip}:6443; }} }}",
+    )
+    box.service("old-proxy", "/usr/sbin/nginx -e stderr -c /etc/old.conf")
+    box.join("127.0.0.1:6443", API_NAME)
+    box.start_runtime()
+    box.start_kubelet()
+    box.wait_ready()
+    kubelet = main_pid(box, "kubelet")
+
+    box.install_package()
+    box.write("/etc/kube-lifeline/config.yaml", f"upstream: {[master.ip for master in cluster.masters]}", 0o644)
+    assert "nginx (pid" in box.attempt("kube-lifeline", "doctor").stdout
+    box.run("systemctl", "stop", "old-proxy")
+    box.run("systemctl", "enable", "--now", "kube-lifeline")
+    box.wait_for_lease()
+    assert read_status(box.host)["connections"] and box.attempt("dpkg", "--remove", "kube-lifeline").returncode != 0
+
+    box.run("systemctl", "disable", "--now", *UNITS)
+    box.run("systemctl", "start", "old-proxy")
+    box.run("dpkg", "--remove", "kube-lifeline")
+    box.wait_for_lease()
+    assert main_pid(box, "kubelet") == kubelet
+
+
+SIDE_BY_SIDE = [
+    it_replaces_an_nginx_on_the_same_port_and_gives_way_to_it_again,
+    install_survives_restarts_and_a_dead_master_and_uninstall_restores_the_node,
+    a_failed_or_killed_install_changes_nothing,
+    restarts_refuse_no_client_and_the_watchdog_replaces_a_stopped_process,
+    the_unit_is_confined_and_still_follows_rotation,
+    a_node_boots_with_dns_down_and_removing_the_package_does_not_strand_it,
+    a_new_node_joins_by_tls_bootstrap,
+    kubectl_streams_work_through_the_proxy,
+]
+
+
+def play(scenario, cluster, figure):
+    with Box(cluster) as box:
+        scenario(cluster, box, figure)
+
+
+def test_in_a_box(side_by_side, scenario):
+    side_by_side[scenario].result()
