@@ -120,7 +120,7 @@ fn a_client_that_closes_leaks_nothing_though_its_backend_never_does() {
     let (clients, _backends): (Vec<_>, Vec<_>) = (0..20).map(|_| lab.ends(&lab.masters[0])).unzip();
     drop(clients);
     // The kernel keeps a closed socket for a minute, and until then it looks half-closed.
-    sleep(50.0);
+    sleep(60.0);
     wait_until("the descriptors are back", || proxy.descriptors() <= before);
 }
 

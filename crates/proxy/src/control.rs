@@ -124,7 +124,7 @@ impl Control {
             if deadline != timer.deadline() {
                 timer.as_mut().reset(deadline);
             }
-            self.perform(std::mem::take(&mut actions));
+            self.perform(std::mem::take(&mut actions)).await;
         }
     }
 

@@ -38,7 +38,7 @@ pub struct BackendStatus {
     pub verdict: String,
     pub evidence: String,
     pub since: f64,
-    /// How long the last answered probe took.
+    /// How long the last probe took, unless the backend has gone silent.
     pub probe_seconds: Option<f64>,
     pub connections: usize,
     pub sources: Vec<String>,

@@ -40,6 +40,15 @@ pub(crate) fn read_socket(socket: &impl AsFd) -> Option<Socket> {
     })
 }
 
+/// Sends small writes at once, and repeats a lost one at an even pace. With the usual doubling, the 5 s of a dead flow
+/// hold five tries, and at 10% loss one write in 100,000 would lose them all. With this they hold ten.
+pub(crate) fn make_prompt(socket: &impl AsFd) -> io::Result<()> {
+    let socket = SockRef::from(socket);
+    // A kernel that lacks the option, such as a sandbox's, is only slower to retransmit.
+    _ = socket.set_tcp_thin_linear_timeouts(true);
+    socket.set_tcp_nodelay(true)
+}
+
 pub(crate) fn keep_alive(socket: &impl AsFd, Keepalive { idle, interval, count }: Keepalive) -> io::Result<()> {
     SockRef::from(socket)
         .set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(count))

@@ -179,7 +179,7 @@ impl Server {
         let state = self.state();
         let (status, body) = match (path, &state.mode, &state.endpoints) {
             ("/readyz", Mode::Says(status, body), _) => (*status, body.clone()),
-            ("/readyz" | "/api", ..) => (200, "ok".into()),
+            ("/readyz" | "/healthz" | "/api", ..) => (200, "ok".into()),
             ("/who", ..) => (200, self.address.to_string()),
             ("/api/v1/namespaces/default/endpoints/kubernetes", _, Some(listed)) => {
                 let subset = |it: &SocketAddr| serde_json::json!({"addresses": [{"ip": it.ip()}], "ports": [{"port": it.port()}]});

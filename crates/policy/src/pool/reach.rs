@@ -83,14 +83,17 @@ impl Pool {
 
     fn conclude_hunt(&mut self, index: usize, witness: Option<SocketAddr>, gauges: &impl Gauges) {
         let (now, address) = (self.now, self.backends[index].address);
-        let connections = self.connections_to(address);
+        let mut connections = self.connections_to(address);
+        // Those with a write in flight are cut first: someone is waiting on each.
+        connections.sort_by_key(|id| self.flows[id].watch.is_none());
         let backend = &mut self.backends[index];
         let Some(&Hunt { suspected, began, .. }) = backend.hunt.as_ref() else { return };
 
         // A full accept queue drops SYNs too, but goes on acknowledging established connections.
         let mut sockets =
             gauges.probe(address).into_iter().chain(connections.iter().filter_map(|&id| gauges.connection(id)));
-        if sockets.any(|socket| socket.since_ack < now - began) {
+        // One that was already on its way when the hunt began says nothing of the time since.
+        if sockets.any(|socket| socket.since_ack + socket.round_trip < now - began) {
             return backend.heard(now);
         }
         backend.hunt = None;

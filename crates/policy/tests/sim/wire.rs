@@ -16,7 +16,8 @@ pub(crate) enum Message {
 }
 
 pub(crate) enum Packet {
-    Transmit(Message, Duration),
+    /// With how many times it has been lost.
+    Transmit(Message, u32),
     Ack,
     /// At the apiserver since that time.
     Serve(Message, Time),
@@ -59,12 +60,12 @@ impl World {
             received: now,
         };
         self.nodes[node].sockets.insert(id, tcp);
-        self.carry(node, id, Packet::Transmit(Message::Syn, secs(1)));
+        self.carry(node, id, Packet::Transmit(Message::Syn, 0));
         id
     }
 
     pub(crate) fn send(&mut self, node: usize, socket: u64, message: Message) {
-        self.carry(node, socket, Packet::Transmit(message, ms(200) + self.round_trip));
+        self.carry(node, socket, Packet::Transmit(message, 0));
     }
 
     pub(crate) fn keep_alive(&mut self, node: usize, socket: u64) {
@@ -93,18 +94,19 @@ impl World {
         let passes = open && self.rng.f64() >= self.loss;
         let answered = passes && self.rng.f64() >= self.loss;
         let (delay, next) = match packet {
-            Packet::Transmit(Message::Syn, timeout) if !answered || self.rng.f64() < master.drops_syns => {
-                (timeout, Packet::Transmit(Message::Syn, timeout * 2))
+            Packet::Transmit(Message::Syn, lost) if !answered || self.rng.f64() < master.drops_syns => {
+                (secs(1) * (1 << lost), Packet::Transmit(Message::Syn, lost + 1))
             }
             Packet::Transmit(..) if answered && master.fault == Fault::Killed => {
                 return self.arrive(trip, node, socket, Arrival::Reset);
             }
             Packet::Transmit(Message::Syn, _) => return self.arrive(trip, node, socket, Arrival::Connected),
-            Packet::Transmit(message, timeout) => {
+            Packet::Transmit(message, lost) => {
                 (tcp.unacknowledged, tcp.sent) = (true, now);
                 // A lost ACK costs nothing, since the reply carries it again.
                 if !passes {
-                    (timeout, Packet::Transmit(message, timeout * 2))
+                    // With TCP_THIN_LINEAR_TIMEOUTS, the timeout starts to double only after six tries.
+                    ((ms(200) + trip) * (1 << lost.saturating_sub(5)), Packet::Transmit(message, lost + 1))
                 } else {
                     self.after(trip, node, Happening::Packet(socket, Packet::Ack));
                     (trip, Packet::Serve(message, now))

@@ -117,7 +117,7 @@ impl Client {
     async fn connect(&self, credentials: &Rc<Credentials>) -> Result<Kept, Failure> {
         let local = |error: io::Error| Failure::Local(error.to_string());
         let tcp = TcpStream::connect(self.backend).await.map_err(|error| Failure::of_connect(&error))?;
-        tcp.set_nodelay(true).and_then(|()| sys::keep_alive(&tcp, KEEPALIVE)).map_err(local)?;
+        sys::make_prompt(&tcp).and_then(|()| sys::keep_alive(&tcp, KEEPALIVE)).map_err(local)?;
         let socket = Rc::new(tcp.as_fd().try_clone_to_owned().map_err(local)?);
         self.socket.replace(Rc::downgrade(&socket));
 

@@ -14,10 +14,16 @@ use super::{Backend, Control, Message};
 use crate::api::{Client, Failure, judge};
 use crate::{Task, sys};
 
+/// Closing thousands of connections takes a while, and the first clients to come back must not wait for it all.
+const ACTIONS_IN_A_TURN: usize = 32;
+
 impl Control {
-    pub(super) fn perform(&mut self, actions: Vec<Action>) {
+    pub(super) async fn perform(&mut self, actions: Vec<Action>) {
         let mut cuts = Cuts::new(self.options.observe_only);
-        for action in actions {
+        for (action, count) in actions.into_iter().zip(1usize..) {
+            if count.is_multiple_of(ACTIONS_IN_A_TURN) {
+                tokio::task::yield_now().await;
+            }
             match action {
                 Action::Lookup { source, via } => self.look_up(source, via),
                 Action::Probe { backend, fresh, timeout } => self.probe(backend, fresh, timeout),
@@ -58,7 +64,10 @@ impl Control {
                 self.shared.links.borrow_mut().remove(&backend);
             }
             Note::Verdict { backend, verdict, .. } => {
-                self.backends.entry(backend).and_modify(|backend| backend.verdict_since = SystemTime::now());
+                self.backends.entry(backend).and_modify(|backend| {
+                    backend.verdict_since = SystemTime::now();
+                    backend.probe_time.take_if(|_| matches!(verdict, Verdict::Unreachable | Verdict::Frozen));
+                });
                 if matches!(verdict, Verdict::Ready | Verdict::Unknown) {
                     self.watch_spared(Some(backend));
                 }

@@ -1,4 +1,4 @@
-//! Shares out file descriptors, so that clients can never use up those that probes, DNS and failover need.
+//! Shares out descriptors and the thread, so that clients can never use up what probes, DNS and failover need.
 
 use std::cell::{Cell, RefCell};
 use std::os::fd::OwnedFd;
@@ -21,6 +21,7 @@ pub(crate) struct Budget {
     pub(super) racers: Semaphore,
     pipe_permits: Arc<Semaphore>,
     idle_pipes: RefCell<Vec<Pipe>>,
+    turnstile: Semaphore,
 }
 
 pub(super) struct Pipe {
@@ -44,6 +45,7 @@ impl Budget {
             racers: Semaphore::new(reserve / 4),
             pipe_permits: Semaphore::new(reserve / 16).into(),
             idle_pipes: RefCell::default(),
+            turnstile: Semaphore::new(1),
         }
     }
 
@@ -71,6 +73,12 @@ impl Budget {
     pub(super) fn leave(&self) {
         self.open.update(|open| open - 1);
         self.vacancy.notify_waiters();
+    }
+
+    /// Lets one bulk flow through for each poll of the sockets, so that a small request waits behind only one.
+    pub(super) async fn next_turn(&self) {
+        let _only_one = self.turnstile.acquire().await;
+        tokio::task::yield_now().await;
     }
 
     pub(super) fn take_pipe(&self, size: usize) -> Option<Pipe> {

@@ -78,7 +78,7 @@ impl Lease {
             cut: Cell::new(None),
             waker: Cell::new(None),
         });
-        _ = flow.backend.set_nodelay(true);
+        _ = sys::make_prompt(&flow.backend);
         flow.set_keepalive(&shared);
         shared.flows.borrow_mut().insert(flow.id, flow.clone());
         shared.tell(Event::Opened(flow.id, address));

@@ -1,31 +1,27 @@
 //! Moves bytes both ways, with half-close and backpressure. An idle connection holds no buffer.
 //!
 //! Bytes pass through one buffer that the whole thread shares, and only what a slow peer cannot take yet is copied out
-//! of it. A flow that fills the buffer changes to `splice` for as long as it has more.
+//! of it. A flow that fills the buffer changes to `splice` until it slows down.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
-use std::time::Duration;
 
-use lifeline_policy::Keepalive;
 use rustix::pipe::{SpliceFlags, splice};
 use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
-use tokio::task::yield_now;
 
 use super::Closed;
+use super::budget::Pipe;
 use super::flow::Lease;
-use crate::sys;
 
 const BUFFER_SIZE: usize = 64 << 10;
-/// The most that one flow moves before all others get their turn.
-const TURN: usize = 256 << 10;
-/// A client that has gone looks like one that has half-closed, until a keepalive finds its socket gone.
-const AFTER_HALF_CLOSE: Keepalive =
-    Keepalive { idle: Duration::from_secs(5), interval: Duration::from_secs(5), count: 12 };
+/// The most that bulk flows move, all together, before the others are served again.
+const TURN: usize = 1 << 20;
+/// Below this, a copy is cheaper than two splices.
+const TRICKLE: usize = 16 << 10;
 
 thread_local!(static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; BUFFER_SIZE]));
 
@@ -131,34 +127,38 @@ impl<'a> Pump<'a> {
         _ = SockRef::from(self.sink()).shutdown(Shutdown::Write);
         if self.upward {
             self.note(0);
-            _ = sys::keep_alive(self.source(), AFTER_HALF_CLOSE);
         }
         Err(Box::pin(self.source_fails()).await)
     }
 
     /// The slow paths: a peer that is not reading, and bulk.
-    async fn catch_up(self, rest: Vec<u8>, bulk: bool) -> Result<(), Closed> {
+    async fn catch_up(self, rest: Vec<u8>, mut bulk: bool) -> Result<(), Closed> {
         self.write_all(&rest).await?;
         drop(rest);
-        yield_now().await;
         let budget = &self.lease.shared.budget;
-        let Some(pipe) = bulk.then(|| budget.take_pipe(TURN)).flatten() else { return Ok(()) };
-        let flags = SpliceFlags::MOVE | SpliceFlags::NONBLOCK;
-        loop {
-            let fill = || Ok(splice(self.source(), None, &pipe.write, None, TURN, flags)?);
-            let count = match self.source().try_io(Interest::READABLE, fill) {
-                Ok(0) => break,
-                Ok(count) => count,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) => return Err(self.read_failed(error)),
-            };
-            self.note(count);
-            let drain = |left| Ok(splice(&pipe.read, None, self.sink(), None, left, flags)?);
-            self.push(count, |left| self.sink().try_io(Interest::WRITABLE, || drain(left))).await?;
-            yield_now().await;
+        while bulk {
+            self.source().readable().await.map_err(|error| self.read_failed(error))?;
+            budget.next_turn().await;
+            let Some(pipe) = budget.take_pipe(TURN) else { break };
+            bulk = self.splice_through(&pipe).await?;
+            budget.return_pipe(pipe);
         }
-        budget.return_pipe(pipe);
         Ok(())
+    }
+
+    /// Takes one turn and leaves the pipe empty. False once the flow has slowed to a trickle, or ended.
+    async fn splice_through(self, pipe: &Pipe) -> Result<bool, Closed> {
+        let flags = SpliceFlags::MOVE | SpliceFlags::NONBLOCK;
+        let fill = || Ok(splice(self.source(), None, &pipe.write, None, TURN, flags)?);
+        let count = match self.source().try_io(Interest::READABLE, fill) {
+            Ok(count) => count,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(true),
+            Err(error) => return Err(self.read_failed(error)),
+        };
+        self.note(count);
+        let drain = |left| Ok(splice(&pipe.read, None, self.sink(), None, left, flags)?);
+        self.push(count, |left| self.sink().try_io(Interest::WRITABLE, || drain(left))).await?;
+        Ok(count >= TRICKLE)
     }
 
     pub(super) async fn write_all(self, bytes: &[u8]) -> Result<(), Closed> {
