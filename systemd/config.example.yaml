@@ -1,4 +1,4 @@
-# /etc/kube-lifeline/config.yaml. Every key is optional, and each is also a flag of `kube-lifeline run`.
+# /etc/kube-lifeline/config.yaml. Every key is optional, and all but the timings are also flags of `kube-lifeline run`.
 # After a change: systemctl reload kube-lifeline
 
 upstream:
@@ -15,7 +15,7 @@ max-connections: 10000
 
 # These are the defaults, and are not flags.
 timings:
-  probe-interval: 1s
+  probe-interval: 1100ms
   unreachable-after: 800ms
   frozen-after: 3s
   retire-after: 30s

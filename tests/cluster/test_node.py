@@ -52,6 +52,7 @@ def install_survives_restarts_and_a_dead_master_and_uninstall_restores_the_node(
     home = home_of(cluster, box.host)
     with cluster.network.parted(box.host, home.host):
         box.wait_for_lease(20)
+        (box.host.folder / "status.log").write_text(box.attempt("kube-lifeline", "status").stdout)
         cuts = [event for event in read_status(box.host)["events"] if event["kind"] == "cut"]
         assert cuts and cuts[0]["client"].startswith("kubelet"), cuts
     with cluster.network.black_hole(box.host):

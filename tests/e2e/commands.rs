@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use lifeline_proxy::input::yaml;
-use lifeline_testkit::{Finished, Lab, Mode, Proxy, wait_until};
+use lifeline_testkit::{Finished, Lab, Mode, Proxy, isolated, wait_until};
 use serde_json::Value;
 
 use crate::{PROGRAM, lab, repository_file};
@@ -38,6 +38,20 @@ fn status_tells_healthy_degraded_down_and_not_running_apart() {
     proxy.wait_for_usable(0);
     let report: Value = serde_json::from_str(&status(&lab, &["--json"]).expect(4, &[])).unwrap();
     assert_eq!(report["diagnosis"]["findings"][0]["cause"], "etcd");
+}
+
+#[test]
+fn status_works_while_the_config_is_broken() {
+    isolated(|| {
+        let lab = lab(1);
+        let _proxy = Proxy::start(
+            Command::new(PROGRAM).arg("run").args(lab.flags(&["!--admin"])),
+            "127.0.0.1:7446".parse().unwrap(),
+        );
+        lab.write("config.yaml", "upsteram: x");
+        let said = Finished::of(Command::new(PROGRAM).args(["status", "--config"]).arg(lab.path("config.yaml"))).said;
+        assert!(said.contains("config.yaml:1: unknown key") && said.contains("BACKEND"), "{said}");
+    });
 }
 
 #[test]

@@ -10,7 +10,7 @@ use lifeline_proxy::status::{BackendStatus, Event, Status, UpstreamStatus};
 
 use crate::admin::{self, Report};
 use crate::cli::StatusArgs;
-use crate::config::Flags;
+use crate::config::{Choices, Flags};
 use crate::diagnosis::Health;
 use crate::error::{Error, OrError};
 use crate::screen::{self, Colour, Screen, brief};
@@ -25,8 +25,12 @@ pub(crate) async fn show(args: &StatusArgs) -> Result<ExitCode, Error> {
     let address = match &args.admin {
         Some(address) => address.0,
         None => {
-            let configured = Flags { config: args.config.clone(), ..Flags::default() }.load()?.admin();
-            configured.ok_or_else(|| {
+            // A proxy goes on running when its config is broken, and that is just when its status is wanted.
+            let choices = Flags { config: args.config.clone(), ..Flags::default() }.load().unwrap_or_else(|error| {
+                eprintln!("warning: {}; trying the default admin address", error.what);
+                Choices::default()
+            });
+            choices.admin().ok_or_else(|| {
                 Error::new("the config turns the admin listener off", "set `admin` there, and reload the proxy")
             })?
         }

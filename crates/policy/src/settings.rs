@@ -69,7 +69,8 @@ pub struct Timings {
 impl Default for Timings {
     fn default() -> Self {
         Timings {
-            probe_interval: secs(1),
+            // As rare as the 2 s promised to an idle watch allows, since every node's probes load the apiservers.
+            probe_interval: ms(1100),
             unreachable_after: ms(800),
             frozen_after: secs(3),
             retire_after: secs(30),

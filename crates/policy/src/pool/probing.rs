@@ -12,7 +12,8 @@ use crate::{Action, Gauges, Outcome};
 const WATCHFUL: Duration = secs(1);
 /// Often enough to catch a flap, without the whole fleet leaning on an apiserver that has just started.
 const ON_PROBATION: Duration = ms(2500);
-const IDLE: Duration = secs(10);
+const BAD: Duration = secs(9);
+const IDLE: Duration = secs(15);
 
 impl Pool {
     pub(super) fn probed(&mut self, address: SocketAddr, outcome: Outcome) {
@@ -48,7 +49,7 @@ impl Pool {
             let backend = &mut self.backends[index];
             let fresh = backend.health.state == State::Refusing;
             backend.health.start_probe(self.now, first_check);
-            backend.probe_jitter = 0.8 + 0.2 * self.rng.f64();
+            backend.probe_jitter = 0.9 + 0.1 * self.rng.f64();
             self.actions.push(Action::Probe { backend: backend.address, fresh, timeout: backend.health.timeout() });
             self.wake_by(Some(self.now + first_check));
         }
@@ -68,10 +69,12 @@ impl Pool {
             WATCHFUL.min(configured)
         } else if backend.connections > 0 || backend.preferred {
             configured
-        } else if health.state.is_good() && health.probation.is_some() {
+        } else if !health.state.is_good() {
+            BAD
+        } else if health.probation.is_some() {
             ON_PROBATION
         } else {
-            IDLE.max(configured)
+            IDLE
         };
         let appointments = marks.filter(|_| candidate).chain(health.probation.filter(|_| health.state.is_good()));
         let due = appointments.filter(|&at| at > sent).fold(sent + interval.mul_f64(backend.probe_jitter), Time::min);

@@ -116,7 +116,7 @@ fn one_quick_failure_changes_no_verdict() {
     let mut world = World::settled(1, &[Watch]);
     let (home, probes) = (world.home(), world.probes);
     world.set(home, Fault::Failing);
-    world.within(secs(1), |world| world.probes > probes);
+    world.within(ms(1100), |world| world.probes > probes);
     world.run(ms(100));
     world.set(home, Fault::None);
     for _ in 0..50 {
@@ -223,9 +223,9 @@ fn a_longer_unreachable_setting_rides_out_a_longer_silence() {
 }
 
 #[test]
-fn a_busy_backend_is_probed_every_second_and_an_idle_one_every_ten() {
+fn a_busy_backend_is_probed_every_second_and_an_idle_one_every_fifteen() {
     let mut world = World::settled(1, &[Watch]);
     world.probes = 0;
     world.run(secs(900));
-    assert!((1170..1230).contains(&world.probes), "{}", world.probes);
+    assert!((960..1010).contains(&world.probes), "{}", world.probes);
 }

@@ -1,0 +1,190 @@
+"""What relaying costs. In each round every contender takes its turn, in a new order."""
+
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from contenders import OURS, PEERS, PROXIES, TUNED, running
+from report import Samples, run_parts
+from rig.clients import PROXY
+from rig.network import Host, Network
+from rig.shell import LIFELINE, REPOSITORY, Daemon, run, wait_for
+
+LOAD = REPOSITORY / "target/debug/examples/load"
+THROUGH = "127.0.0.1:6443"
+NAME = "api.cluster.example"
+# As load.rs sends it.
+MESSAGE = bytes([0x16, 3, 0x7F, 0, 59, 1]).ljust(64, b"\0")
+FAIRNESS = "p99 of a small request beside 4 bulk flows, µs"
+
+
+@contextmanager
+def load_in_background(host: Host, *words: object) -> Iterator[Daemon]:
+    (host.folder / f"{words[0]}.log").unlink(missing_ok=True)
+    daemon = host.start(str(words[0]), LOAD, *words)
+    try:
+        if words[0] == "hold":
+            wait_for("held connections", lambda: daemon.log.read_text(), 60)
+            assert daemon.is_running(), daemon.log.read_text() + (host.folder / "proxy.log").read_text()[-1000:]
+        yield daemon
+    finally:
+        daemon.stop()
+
+
+def load(host: Host, *words: object) -> list[float]:
+    return [float(word) for word in run(*host.enter, LOAD, *words).split()]
+
+
+class Race:
+    """Client, proxy and backend share a host, so that all traffic is on its loopback interface."""
+
+    def __init__(self, folder: Path) -> None:
+        self.network = Network(folder)
+        self.hosts = {kind: self.backend() for kind in PROXIES}
+
+    def backend(self) -> Host:
+        host = self.network.host("host")
+        host.start("serve", LOAD, "serve", f"{host.ip}:6443", host.folder)
+        self.network.publish(f"{host.name}.example", [host.ip])
+        wait_for("backend", (host.folder / "ca.crt").exists)
+        cluster = {"server": f"https://{NAME}", "certificate-authority": "ca.crt"}
+        user = {"client-certificate": "client.pem", "client-key": "client.pem"}
+        context = {"cluster": "it", "user": "it"}
+        parts = {
+            f"{kind}s": [{"name": "it", kind: value}]
+            for kind, value in {"cluster": cluster, "user": user, "context": context}.items()
+        }
+        (host.folder / "kubelet.conf").write_text(json.dumps(parts))
+        return host
+
+    def proxy(self, kind: str) -> AbstractContextManager[Daemon]:
+        host = self.hosts[kind]
+        return running(kind, host, f"{host.name}.example", [host.ip], connections=9100)
+
+    def speed(self, rounds: int) -> str:
+        samples = Samples()
+        with ExitStack() as stack:
+            proxies = {kind: stack.enter_context(self.proxy(kind)) for kind in PROXIES}
+            time.sleep(2)
+            for _ in range(rounds):
+                for measure in (bulk, requests, connections, fairness):
+                    for kind in random.sample(PROXIES, len(PROXIES)):
+                        for row, value in measure(self.hosts[kind], proxies[kind]):
+                            samples.add(row, kind, value)
+        return compare(samples)
+
+    def memory(self, rounds: int) -> str:
+        samples = Samples()
+        for kind in PROXIES * -(-rounds // 5):
+            for count in (10, 1000, 9000):
+                with self.proxy(kind) as proxy:
+                    time.sleep(1.5)
+                    with load_in_background(self.hosts[kind], "hold", THROUGH, count):
+                        time.sleep(1)
+                        measure, name = ("Rss", "Resident") if count == 10 else ("Pss", "PSS")
+                        samples.add(
+                            f"{name} with {count:,} idle connections, MiB", kind, proxy.kibibytes(measure) / 1024
+                        )
+                        if count != 1000:
+                            before = proxy.cpu_seconds()
+                            time.sleep(5)
+                            samples.add(
+                                f"CPU with {count:,} idle connections, ms a second",
+                                kind,
+                                (proxy.cpu_seconds() - before) * 200,
+                            )
+        return f"{compare(samples)}\nThe static binary is {LIFELINE.stat().st_size / 1e6:.2f} MB.\n"
+
+    def loaded(self, rounds: int) -> str:
+        """kube-lifeline alone, with all its connections on the master that vanishes."""
+        samples, node, masters = Samples(), self.network.host("node"), [self.backend(), self.backend()]
+        self.network.publish(NAME, [master.ip for master in masters])
+        loads = {
+            "3 connections": ("hold", THROUGH, 2),
+            "9,000 connections": ("hold", THROUGH, 8999),
+            "4 bulk flows": ("bulk", THROUGH, 4, 60),
+        }
+        for row, words in [*loads.items()] * -(-rounds // 2):
+            with running(OURS, node, NAME, [], "--prefer", masters[0].ip):
+                time.sleep(0.5)
+                with load_in_background(node, *words):
+                    samples.add(f"A writer is served again beside {row}, s", OURS, self.stall(node, masters[0]))
+        return samples.table([OURS])
+
+    def stall(self, node: Host, master: Host) -> float:
+        def keep_asking(until: float) -> None:
+            with suppress(ConnectionError):
+                while time.monotonic() < until:
+                    writer.sendall(MESSAGE)
+                    writer.recv(len(MESSAGE))
+                    time.sleep(0.05)
+
+        with node.socket() as writer, node.socket() as again:
+            for client in (writer, again):
+                client.settimeout(20)
+            writer.connect(PROXY)
+            keep_asking(time.monotonic() + random.uniform(1, 2))
+            with self.network.black_hole(master):
+                start = time.monotonic()
+                keep_asking(start + 20)
+                again.connect(PROXY)
+                again.sendall(MESSAGE)
+                assert again.recv(len(MESSAGE)) == MESSAGE
+                return time.monotonic() - start
+
+
+Figures = Iterator[tuple[str, float]]
+
+
+def bulk(host: Host, proxy: Daemon) -> Figures:
+    for flows, which in ((1, "1 connection"), (16, "16 connections")):
+        before = proxy.cpu_seconds()
+        gigabytes = load(host, "bulk", THROUGH, flows, 0.5)[0] / 1e9
+        yield f"Throughput on {which}, GB/s", gigabytes / 0.5
+        yield f"CPU for a GB on {which}, ms", (proxy.cpu_seconds() - before) / gigabytes * 1e3
+
+
+def requests(host: Host, proxy: Daemon) -> Figures:
+    _, direct_p50, direct_p99 = load(host, "ping", f"{host.ip}:6443", 0.15, 0)
+    before = proxy.cpu_seconds()
+    count, p50, p99 = load(host, "ping", THROUGH, 0.25, 0)
+    yield "CPU for a small request, µs", (proxy.cpu_seconds() - before) / count * 1e6
+    yield "Added latency, p50, µs", p50 - direct_p50
+    yield "Added latency, p99, µs", p99 - direct_p99
+
+
+def connections(host: Host, proxy: Daemon) -> Figures:
+    before = proxy.cpu_seconds()
+    load(host, "connect", THROUGH, 500)
+    # What it puts off for a connection is part of its cost.
+    time.sleep(0.15)
+    yield "CPU for a new connection, µs", (proxy.cpu_seconds() - before) / 500 * 1e6
+
+
+def fairness(host: Host, _: Daemon) -> Figures:
+    with load_in_background(host, "bulk", THROUGH, 4, 10):
+        time.sleep(0.3)
+        yield FAIRNESS, load(host, "ping", THROUGH, 1, 0.002)[2]
+
+
+def compare(samples: Samples) -> str:
+    def ratio(row: str) -> str:
+        best = max if "Throughput" in row else min
+        peer = TUNED if row == FAIRNESS else best(PEERS, key=lambda kind: samples.median(row, kind))
+        # Round by round, since the machine's speed drifts.
+        pairs = zip(samples.rows[row][OURS], samples.rows[row][peer], strict=True)
+        ratios = [ours / theirs for ours, theirs in pairs if theirs > 0]
+        return f"{statistics.median(ratios):.2f} of {peer}" if ratios else "–"
+
+    return samples.table(PROXIES, ratio=ratio)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="kube-lifeline-", ignore_cleanup_errors=True) as scratch:
+        race = Race(Path(scratch))
+        run_parts({"speed": race.speed, "memory": race.memory, "loaded": race.loaded}, rounds=30)
