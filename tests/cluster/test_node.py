@@ -183,6 +183,16 @@ def a_node_boots_with_dns_down_and_removing_the_package_does_not_strand_it(clust
     box.wait_for_lease()
 
 
+def the_rpm_installs_and_its_removal_does_not_strand_the_node(cluster, box, _):
+    before = snapshot(box.start_node())
+    box.run("rpm", "--install", "--force-debian", *DIST.glob("*.rpm"))
+    assert snapshot(box) == before
+    box.run("kube-lifeline", "install", "--yes")
+    assert serves(box)
+    box.run("rpm", "--erase", "--force-debian", "kube-lifeline")
+    assert snapshot(box) == before
+
+
 def a_new_node_joins_by_tls_bootstrap(cluster, box, _):
     name, secret = "abcdef", "0123456789abcdef"
     token = {"token-id": name, "token-secret": secret, "usage-bootstrap-authentication": "true"}
@@ -309,6 +319,7 @@ SIDE_BY_SIDE = [
     restarts_refuse_no_client_and_the_watchdog_replaces_a_stopped_process,
     the_unit_is_confined_and_still_follows_rotation,
     a_node_boots_with_dns_down_and_removing_the_package_does_not_strand_it,
+    the_rpm_installs_and_its_removal_does_not_strand_the_node,
     a_new_node_joins_by_tls_bootstrap,
     kubectl_streams_work_through_the_proxy,
 ]

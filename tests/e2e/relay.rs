@@ -77,6 +77,26 @@ fn bytes_arrive_intact_under_random_sizes_pauses_and_half_closes() {
 }
 
 #[test]
+fn small_writes_to_a_peer_that_has_stopped_reading_arrive_intact() {
+    let lab = lab(1);
+    let _proxy = lab.run(&[]);
+    let (mut client, backend) = lab.ends(&lab.masters[0]);
+    let mut bytes = vec![0; 64 << 20];
+    Rng::with_seed(1).fill(&mut bytes);
+    // Paced, so that the flow never counts as bulk, and its last write is one that the backend takes only in part.
+    client.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+    let mut sent = 0;
+    while let Ok(count @ 1..) = client.write(&bytes[sent..bytes.len().min(sent + 5000)]) {
+        sent += count;
+        sleep(0.001);
+    }
+    drop(client);
+    let mut received = Vec::new();
+    (&*backend).read_to_end(&mut received).unwrap();
+    assert!(sent < bytes.len() && received == bytes[..sent], "{} of {sent}", received.len());
+}
+
+#[test]
 fn a_peer_on_either_side_may_stop_reading_or_say_nothing_for_a_minute() {
     let lab = lab(1);
     let proxy = lab.run(&[]);

@@ -226,12 +226,15 @@ fn a_client_is_held_until_a_backend_appears_and_reset_if_none_does() {
 #[test]
 fn a_client_hello_is_replayed_and_nothing_else_is() {
     let lab = lab(2);
+    // So that only the slow verdict can cause the replay.
+    lab.write("config.yaml", "timings: {frozen-after: 5m}");
     let proxy = lab.run(&[]);
     let home = lab.master(proxy.home());
-    let (mut plain, _backend) = lab.ends(home);
+    let (mut plain, backend) = lab.ends(home);
     home.set(Mode::Frozen);
     assert_ne!(lab.client().backend, home.address);
-    assert_eq!(plain.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    drop(backend);
+    assert_eq!(plain.read(&mut [0]).unwrap(), 0);
     assert_eq!(proxy.metric("hello_replays_total"), 1.0);
     assert!(lab.masters.iter().all(|master| master.take_raw(Duration::ZERO).is_none()));
 }

@@ -109,7 +109,7 @@ impl Control {
                 biased;
                 _ = housekeeping.tick() => {
                     self.follow_files();
-                    self.shared.budget.close_idle_pipes();
+                    self.shared.budget.tidy();
                     alive();
                 }
                 Some(message) = self.inbox.recv() => self.receive(message),

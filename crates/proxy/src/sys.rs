@@ -1,5 +1,5 @@
-//! The socket calls that need Linux's own structures. All `unsafe` code in the shipped binary is here.
-#![expect(unsafe_code, reason = "no safe crate reads TCP_INFO or adopts an inherited descriptor")]
+//! The calls that need Linux's or glibc's own interfaces. All `unsafe` code in the shipped binary is here.
+#![expect(unsafe_code, reason = "no safe crate reads TCP_INFO, adopts an inherited descriptor, or trims the heap")]
 
 use std::io;
 use std::mem::offset_of;
@@ -57,6 +57,16 @@ pub(crate) fn keep_alive(socket: &impl AsFd, Keepalive { idle, interval, count }
 /// Makes the close of this socket an RST. That can only fail on a socket that is dead already.
 pub(crate) fn reset_on_close(socket: &impl AsFd) {
     _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
+}
+
+/// glibc keeps freed memory, and in a heap for each thread, so one burst of clients would show in the process for good.
+pub(crate) fn release_memory() {
+    // SAFETY: neither call takes a pointer, and both hold the allocator's locks.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::malloc_trim(0);
+    }
 }
 
 /// Takes over a listening socket that systemd passed in. Call it once for each descriptor.

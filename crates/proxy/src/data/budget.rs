@@ -8,6 +8,8 @@ use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
+use crate::sys;
+
 /// Kept from connections: half for probes, knocks, DNS and the admin listener, a quarter for racing dials, and an
 /// eighth for pipes.
 const RESERVE: usize = 768;
@@ -17,6 +19,8 @@ pub(crate) struct Budget {
     capacity: usize,
     limit: Cell<usize>,
     open: Cell<usize>,
+    /// Whether memory may have been freed since the last tidying.
+    untidy: Cell<bool>,
     pub(super) vacancy: Notify,
     pub(super) racers: Semaphore,
     pipe_permits: Arc<Semaphore>,
@@ -41,6 +45,7 @@ impl Budget {
             capacity: (descriptors - reserve) / 2,
             limit: Cell::new(0),
             open: Cell::new(0),
+            untidy: Cell::new(true),
             vacancy: Notify::new(),
             racers: Semaphore::new(reserve / 4),
             pipe_permits: Semaphore::new(reserve / 16).into(),
@@ -72,6 +77,7 @@ impl Budget {
 
     pub(super) fn leave(&self) {
         self.open.update(|open| open - 1);
+        self.untidy.set(true);
         self.vacancy.notify_waiters();
     }
 
@@ -96,7 +102,11 @@ impl Budget {
         self.idle_pipes.borrow_mut().push(pipe);
     }
 
-    pub(crate) fn close_idle_pipes(&self) {
+    /// Gives back to the kernel what connections no longer use.
+    pub(crate) fn tidy(&self) {
         self.idle_pipes.take();
+        if self.untidy.take() {
+            sys::release_memory();
+        }
     }
 }
