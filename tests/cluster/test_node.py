@@ -185,7 +185,8 @@ def a_node_boots_with_dns_down_and_removing_the_package_does_not_strand_it(clust
 
 def the_rpm_installs_and_its_removal_does_not_strand_the_node(cluster, box, _):
     before = snapshot(box.start_node())
-    box.run("rpm", "--install", "--force-debian", *DIST.glob("*.rpm"))
+    # On Debian, rpm does not know that /bin/sh is there.
+    box.run("rpm", "--install", "--force-debian", "--nodeps", *DIST.glob("*.rpm"))
     assert snapshot(box) == before
     box.run("kube-lifeline", "install", "--yes")
     assert serves(box)

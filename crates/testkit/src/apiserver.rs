@@ -124,14 +124,18 @@ impl Apiserver {
         state.sockets.iter().filter_map(Weak::upgrade).for_each(|socket| _ = SockRef::from(&socket).detach_filter());
         state.listener.iter().for_each(|listener| _ = listener.detach_filter());
     }
-}
 
-impl Drop for Apiserver {
-    fn drop(&mut self) {
+    pub(crate) fn kill(&self) {
         self.stop_listening();
         let mut state = self.server.state();
         state.ended = true;
         state.sockets.iter().filter_map(Weak::upgrade).for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+    }
+}
+
+impl Drop for Apiserver {
+    fn drop(&mut self) {
+        self.kill();
     }
 }
 

@@ -73,14 +73,13 @@ pub fn demo(program: &str) -> ExitCode {
         return if rerun.status().unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
     println!("Three stand-in masters behind {NAME} are replaced, one by one, under two clients.");
-    println!(
-        "{}\n",
-        match black_holes {
-            true => "Each old master becomes a black hole: not even its kernel answers.",
-            false =>
-                "This machine allows no user namespace, so each old master is frozen, not black-holed.\nThe proxy is slower to leave a frozen master, since it may only be busy.",
-        }
-    );
+    if black_holes {
+        println!("Each old master becomes a black hole: not even its kernel answers.\n");
+    } else {
+        println!("This machine allows no user namespace, so there is no black hole: the first master is frozen.");
+        println!("That takes longer to tell from being busy. And since frozen masters one after another look");
+        println!("like an overload, which the proxy is careful not to feed, the other two crash instead.\n");
+    }
     let lab = Lab::new(program, 6);
     let (first, replacements) = lab.masters.split_at(3);
     lab.publish(first);
@@ -106,10 +105,10 @@ pub fn demo(program: &str) -> ExitCode {
         let on = proxied.lock().unwrap().backend;
         let old = remaining.remove(remaining.iter().position(|master| master.address == on).unwrap_or(0));
         show(&format!("{} dies", name(old.address)));
-        if black_holes {
-            old.vanish()
-        } else {
-            old.set(Mode::Frozen)
+        match turn {
+            _ if black_holes => old.vanish(),
+            0 => old.set(Mode::Frozen),
+            _ => old.kill(),
         }
         for second in 1..SECONDS_FOR_EACH_MASTER {
             sleep(1.0);
