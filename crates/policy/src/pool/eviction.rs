@@ -6,14 +6,15 @@ use std::time::Duration;
 use super::{Backend, Pool};
 use crate::flow::Drain;
 use crate::health::State;
-use crate::time::{Time, secs};
+use crate::time::{Time, ms, secs};
 use crate::{Cause, Verdict};
 
 /// An apiserver's etcd check can be 2 s stale, so an earlier pass may date from before a stall that hits them all.
 const WITNESS_AFTER: Duration = secs(3);
 /// Candidates are probed every second; a pass older than this is from before they were.
 const WITNESS_FRESH: Duration = secs(2);
-const NOT_READY_DRAIN: Duration = secs(2);
+/// What is left of the promised 8 s after 3 s of stale passes, one gap between probes, and the wait for a witness.
+const NOT_READY_DRAIN: Duration = ms(800);
 const ONE_EVICTION_IN: Duration = secs(60);
 const SECOND_EVICTION_EVIDENCE: Duration = secs(15);
 

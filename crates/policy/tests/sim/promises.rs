@@ -88,7 +88,14 @@ fn a_connection_opened_to_a_frozen_apiserver_takes_1500_ms() {
 #[test]
 fn an_apiserver_without_etcd_is_left_in_8_s() {
     moves_within(Writer, Fault::NoEtcd, secs(8), &[Cause::Frozen, Cause::NotReady]);
-    moves_within(Writer, Fault::Failing, secs(8), &[Cause::NotReady]);
+}
+
+/// The apiserver asks etcd once a second, waits 2 s, and meanwhile gives every other caller the last result.
+#[test]
+fn an_apiserver_that_hides_its_loss_of_etcd_for_3_s_is_still_left_in_8_s() {
+    for habit in [Writer, Watch] {
+        moves_within(habit, Fault::Failing, secs(8 - 3), &[Cause::NotReady]);
+    }
 }
 
 #[test]
