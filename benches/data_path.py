@@ -13,6 +13,7 @@ from contenders import OURS, PEERS, PROXIES, TUNED, running
 from report import Samples, run_parts
 from rig.clients import PROXY
 from rig.network import Host, Network
+from rig.proxy import read_status
 from rig.shell import LIFELINE, REPOSITORY, Daemon, run, wait_for
 
 LOAD = REPOSITORY / "target/debug/examples/load"
@@ -38,6 +39,10 @@ def load_in_background(host: Host, *words: object) -> Iterator[Daemon]:
 
 def load(host: Host, *words: object) -> list[float]:
     return [float(word) for word in run(*host.enter, LOAD, *words).split()]
+
+
+def all_ready(node: Host, masters: int) -> bool:
+    return sum(it["verdict"] == "ready" and not it["recovering"] for it in read_status(node)["backends"]) == masters
 
 
 class Race:
@@ -111,7 +116,8 @@ class Race:
         }
         for row, words in [*loads.items()] * -(-rounds // 2):
             with running(OURS, node, NAME, [], "--prefer", masters[0].ip):
-                time.sleep(0.5)
+                # The stand-in may still be ending the last trial's 9,000 connections.
+                wait_for("two ready masters", lambda: all_ready(node, len(masters)))
                 with load_in_background(node, *words):
                     samples.add(f"A writer is served again beside {row}, s", OURS, self.stall(node, masters[0]))
         return samples.table([OURS])
@@ -129,6 +135,8 @@ class Race:
                 client.settimeout(20)
             writer.connect(PROXY)
             keep_asking(time.monotonic() + random.uniform(1, 2))
+            in_use = [it["address"] for it in read_status(node)["backends"] if it["connections"]]
+            assert in_use == [f"{master.ip}:6443"], (node.folder / "proxy.log").read_text()[-2000:]
             with self.network.black_hole(master):
                 start = time.monotonic()
                 keep_asking(start + 20)
