@@ -48,15 +48,16 @@ def test_soak(cluster, figure):
             time.sleep(15)
             return daemon.descriptors(), daemon.kibibytes("Anonymous")
 
-        cold = at_rest()
         rounds = zip(itertools.cycle(faults), itertools.cycle(cluster.masters * 2 + cluster.masters[:1]))
-        # The allocator keeps what the first burst took, so that is the start to come back to.
-        one_round(*next(rounds))
-        warm, end = at_rest(), time.monotonic() + 600
-        while time.monotonic() < end:
-            one_round(*next(rounds))
-        last = at_rest()
-        figure.note(
-            f"soak, descriptors and KiB of heap: {cold} cold, {warm} after one round, {last} at the end; {len(proxy.cuts())} cut lines"
-        )
-        assert proxy.cuts() and last[0] <= warm[0] and last[1] <= warm[1] + 512
+
+        def after_five_minutes():
+            end = time.monotonic() + 300
+            while time.monotonic() < end:
+                one_round(*next(rounds))
+            return at_rest()
+
+        descriptors, heap = zip(at_rest(), after_five_minutes(), after_five_minutes(), strict=True)
+        figure.note(f"soak, at 0, 5 and 10 minutes: {descriptors} descriptors, {heap} KiB of heap")
+        assert len(proxy.cuts()) > 0 and len(set(descriptors)) == 1
+        # The record of events fills, and the allocator cannot give back a page that holds anything. Both level off.
+        assert heap[2] <= heap[0] + 1536 and heap[2] <= heap[1] + 256
