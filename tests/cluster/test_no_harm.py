@@ -31,11 +31,13 @@ def test_a_12_s_etcd_stall_on_all_masters(cluster, proxy):
 
 
 def test_an_etcd_election(cluster, proxy):
-    leader = next(master for master in cluster.masters if master is not proxy.home())
+    # During the election every master can be slow, and then the proxy has no home.
+    home = proxy.home()
+    leader = next(master for master in cluster.masters if master is not home)
     cluster.lead_etcd_from(leader)
     old = leader.etcd_ids()[0]
     with unharmed(cluster, proxy), stopped(leader.etcd):
-        wait_for("new leader", lambda: proxy.home().etcd_ids()[1] not in (0, old))
+        wait_for("new leader", lambda: home.etcd_ids()[1] not in (0, old))
 
 
 def test_a_2_s_pause_of_one_apiserver(cluster, proxy):
