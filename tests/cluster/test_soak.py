@@ -1,4 +1,4 @@
-"""Ten minutes of churn and faults leave nothing behind."""
+"""Through ten minutes of churn and faults, no descriptor is left behind and the heap levels off."""
 
 import itertools
 import time
