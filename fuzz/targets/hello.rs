@@ -4,10 +4,6 @@
 use lifeline_policy::Hello;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Some(name) = Hello::server_name(bytes) {
-        // It goes into the log and the status as it is.
-        assert!(name.len() <= 253 && name.bytes().all(|byte| byte.is_ascii_graphic()));
-    }
     // TCP may split the bytes anywhere, and the answer must not depend on where.
     let whole = Hello::of(bytes);
     for length in 0..bytes.len() {

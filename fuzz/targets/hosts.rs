@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use lifeline_client::names::{HOST_FILES, ResolverSettings, Upstream};
+use lifeline_files::Host;
 
 const UTF_16_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
 
@@ -23,7 +24,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let listener = SocketAddr::from(([127, 0, 0, 1], 6443));
     let upstream: Upstream = "api.cluster.example".parse().expect("a name");
     let settings = ResolverSettings {
-        host_root: ROOT.clone(),
+        host: Host {
+            root: ROOT.clone(),
+            mirror: None,
+        },
         nameservers: Vec::new(),
         listeners: vec![listener],
     };

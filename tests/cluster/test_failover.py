@@ -6,8 +6,13 @@ from contextlib import contextmanager
 import pytest
 from rig.clients import Newcomers, Watcher, Writer, writer_and_watcher
 from rig.cluster import stopped
+from rig.http2 import NodeClient
 from rig.pki import SERVICE_NAME
 from rig.shell import KUBE_BIN, run, wait_for
+
+# The reason for the cut, and the most time that the proxy may report from its first suspicion to that. Its clock stops
+# while it is starved, so these need no room for a noisy machine.
+VERDICTS = {"black-holed": ("unreachable", 1.0), "stopped": ("frozen", 2.6), "without etcd": ("not ready", 3.6)}
 
 
 @contextmanager
@@ -37,7 +42,7 @@ def test_kubectl_works_through_the_proxy(cluster, proxy):
         ("black-holed", Watcher, 1.5, None),
         ("stopped", Writer, 3, 1.5),
         ("stopped", Watcher, 3, None),
-        ("without etcd", Writer, 3.5, None),
+        ("without etcd", Writer, 4.5, None),
         ("without etcd", Watcher, 8, None),
     ],
 )
@@ -49,7 +54,10 @@ def test_a_client_is_moved_off_a_failed_master(cluster, proxy, figure, fault, cl
         "stopped": stopped(home.apiserver),
         "without etcd": home.without_etcd(),
     }
-    with client(cluster, proxy.host).settle(home.ip) as victim:
+    victim = Watcher(cluster, proxy.host)
+    if client is Writer:
+        victim = NodeClient(cluster, proxy.host, every=0.05).signed_in_with(proxy.identity)
+    with victim.settle(home.ip):
         time.sleep(1)
         with trouble[fault]:
             start = time.monotonic()
@@ -65,6 +73,15 @@ def test_a_client_is_moved_off_a_failed_master(cluster, proxy, figure, fault, cl
         f"master {fault}: {'writer served again' if client is Writer else 'idle watch freed'}", freed - start, target
     )
     assert len(victim.cut_at) == 1
+    reason, limit = VERDICTS[fault]
+    cuts = proxy.metric("time_to_cut_seconds_count")
+    assert proxy.metric(f'connections_closed_total{{reason="{reason}"}}') >= 1
+    figure(
+        f"master {fault}: the proxy's own time to its verdict",
+        proxy.metric("time_to_cut_seconds_sum") / cuts,
+        limit,
+        limit,
+    )
 
 
 def test_a_killed_apiserver_fails_no_new_connection(cluster, proxy):

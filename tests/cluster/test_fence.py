@@ -48,10 +48,6 @@ def wait_until_all_is_well(cluster, nodes, victim):
         assert node.dead() == []
 
 
-def metric(node, name):
-    return float(re.search(rf"^kube_lifeline_{name} (\S+)", read_admin(node.host, "/metrics").decode(), re.M)[1])
-
-
 def report_recovery(figure, what, clients, start, target):
     for place, (writer, watcher) in clients.items():
         served = wait_for(f"service for {place}", lambda writer=writer: writer.served_after_cut, 15)
@@ -98,9 +94,9 @@ def test_every_client_is_freed_from_a_master_that(cluster, nodes, figure, fault,
         code, shown = node.command("status")
         assert code == 3 and re.search(rf"{victim.ip}:6443 is fenced, since \d+s ago: {verdict}", shown), shown
         assert "the Service is detoured to" in shown
-        assert metric(node, f'backend_fenced{{backend="{victim.ip}:6443"}}') == 1
-        wait_for("counts", lambda: metric(node, "fence_flows_reset_total") >= 6, 5)
-        wait_for("counts", lambda: metric(node, "fence_flows_detoured_total") >= 20, 5)
+        assert node.metric(f'backend_fenced{{backend="{victim.ip}:6443"}}') == 1
+        wait_for("counts", lambda: node.metric("fence_flows_reset_total") >= 6, 5)
+        wait_for("counts", lambda: node.metric("fence_flows_detoured_total") >= 20, 5)
         (node.host.folder / f"status-{fault}.log").write_text(shown)
     wait_until_all_is_well(cluster, nodes, victim)
 

@@ -67,8 +67,8 @@ def only_the_helper_may_touch_the_network_and_both_outlive_a_reload(cluster):
             assert node.fence()["active"]
             (node.host.folder / "ruleset.log").write_text(ruleset(node.host, "table", "inet", "kube-lifeline"))
         wait_for("a healthy node", lambda: node.command("status")[0] == 0)
-        code, said = node.command("doctor", *node.flags)
-        assert code == 0 and "sees the way to 10.96.0.1:443" in said, said
+        code, output = node.command("doctor", *node.flags)
+        assert code == 0 and "sees the way to 10.96.0.1:443" in output, output
 
 
 def no_rule_outlives_sigkill(cluster):
@@ -137,12 +137,12 @@ def a_master_that_fails_only_new_connections_gets_a_detour_and_keeps_its_clients
 
 
 def assert_explained(cluster, proxy, *words):
-    def said(*command):
+    def output(*command):
         code, text = proxy.command(*command)
         return code != 0 and all(word in " ".join(text.split()) for word in words)
 
-    wait_for(f"{words} in status", lambda: said("status"))
-    assert said("doctor", *proxy.flags) and relay_serves(cluster, proxy.host)
+    wait_for(f"{words} in status", lambda: output("status"))
+    assert output("doctor", *proxy.flags) and relay_serves(cluster, proxy.host)
     assert proxy.status()["diagnosis"]["health"] == "degraded"
 
 

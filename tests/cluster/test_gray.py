@@ -4,11 +4,9 @@ import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 from rig.clients import FROM_ETCD, PROXY, Newcomers, Watcher, Writer, writer_and_watcher
-from rig.cluster import Master
-from rig.gray import out_of_descriptors, serving, trusting_only
+from rig.gray import guest_as_home, out_of_descriptors, serving, trusting_only
 from rig.pki import API_NAME, SERVICE_NAME, Pki
 from rig.proxy import Proxy, read_admin
 from rig.session import Session
@@ -87,25 +85,6 @@ def large_packets_lost_in_either_direction(cluster, figure):
             home = proxy.start().home()
             large = direction.format(master=home.ip, node=proxy.host.ip) + " meta length > 1200"
             moves_its_clients(proxy, home, cluster.network.dropping(large), figure, "mtu blackhole", "MTU", 12)
-
-
-@contextmanager
-def guest_as_home(cluster, name):
-    """An apiserver of the test's own, and a way to start a proxy that prefers it."""
-    guest = Master(cluster, cluster.network.host(name), cluster.pki)
-    guest.start_as_guest()
-    upstream = f"{name}.{API_NAME}"
-    cluster.network.publish(upstream, [master.ip for master in [*cluster.masters, guest]])
-
-    @contextmanager
-    def proxy():
-        with Proxy(cluster, "--upstream", upstream, "--prefer", guest.ip) as started:
-            yield started.start(usable=4)
-
-    try:
-        yield guest, proxy
-    finally:
-        guest.apiserver.stop()
 
 
 def faults_of_the_apiserver_itself(cluster, figure):

@@ -129,7 +129,7 @@ def a_pod_that_goes_past_the_proxy_is_named_until_the_fence_is_on(cluster, box, 
     assert "the pod of openssl[" in box.lifeline("doctor")[1]
 
     install(box, "--allow-bypass")
-    wait_for("a mere note", lambda: (said := box.lifeline("status"))[0] == 0 and "note: a dead master" in said[1])
+    wait_for("a mere note", lambda: (output := box.lifeline("status"))[0] == 0 and "note: a dead master" in output[1])
     assert "kube_lifeline_bypass_allowed 1" in metrics(box)
     install(box, "--fence", "--allow-bypass=false")
     wait_for("the fence", lambda: (read_status(box.host)["coverage"] or {}).get("fenced"))
@@ -157,8 +157,9 @@ def a_typo_in_the_config_fails_the_reload_and_no_start(cluster, box):
 
     box.write(CONFIG, good.replace(API_NAME, "apj.cluster.example"), 0o644)
     box.run("systemctl", "restart", "kube-lifeline")
-    box.wait_until_status_says("has led to no master", seconds=30)
-    box.wait_for_lease()
+    box.wait_until_status_says("apj.cluster.example")
+    # It is valid, so it is in force. It has found no master, so it is not the one to fall back on.
+    assert box.run("cat", kept) == good
 
     box.write(CONFIG, good, 0o644)
     box.run("systemctl", "reload", "kube-lifeline")
@@ -195,8 +196,8 @@ def a_forward_proxy_is_passed_by_or_is_the_reason_for_a_refusal(cluster, box):
 
     def refuses(why, *flags):
         before = box.snapshot()
-        code, said = box.lifeline("install", "--yes", *flags)
-        assert code == 1 and why in said and "secret" not in said, said
+        code, output = box.lifeline("install", "--yes", *flags)
+        assert code == 1 and why in output and "secret" not in output, output
         assert box.snapshot() == before
 
     with cluster.network.dropping(f"ip saddr {box.host.ip} tcp dport 6443"):

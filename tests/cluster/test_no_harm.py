@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 import pytest
 from rig.clients import PROXY, Newcomers, Watcher, Writer, writer_and_watcher
 from rig.cluster import stopped
+from rig.http2 import NodeClient
 from rig.pki import API_NAME, Pki
 from rig.pods import Node
 from rig.proxy import Proxy
@@ -135,6 +136,18 @@ def loss_of_10_percent_for_a_minute(cluster, proxy, _):
         )
 
 
+def loss_of_20_percent_for_a_minute(cluster, proxy, _):
+    with ExitStack() as stack:
+        ways = [lambda: PROXY, lambda: (cluster.masters[0].ip, 6443)]
+        clients = [NodeClient(cluster, proxy.host, way).signed_in_with(proxy.identity).settle() for way in ways]
+        # With the fence off, the second is the control.
+        for client in clients:
+            stack.enter_context(client)
+        with cluster.network.lossy(proxy.host, 20):
+            time.sleep(60)
+        assert proxy.cuts() == [] and all(client.served_at and not client.cut_at for client in clients)
+
+
 def a_round_trip_of_200_ms(cluster, proxy, _):
     with cluster.network.delayed(proxy.host, 0.2), unharmed(cluster, proxy):
         time.sleep(15)
@@ -222,6 +235,7 @@ def all_packets_lost_for_12_s(cluster, proxy, _):
 
 RELAYED = [
     loss_of_10_percent_for_a_minute,
+    loss_of_20_percent_for_a_minute,
     a_round_trip_of_200_ms,
     dns_down_for_a_minute,
     the_link_down_for_3_s,
@@ -232,6 +246,7 @@ RELAYED = [
 ]
 FENCED = [
     loss_of_10_percent_for_a_minute,
+    loss_of_20_percent_for_a_minute,
     a_round_trip_of_1500_ms,
     dns_down_for_a_minute,
     the_link_down_for_3_s,

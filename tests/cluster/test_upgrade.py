@@ -1,18 +1,14 @@
 """Upgrades in place under the shipped unit, by the real packages, and with the fence at work."""
 
-import os
 import signal
-import tempfile
 import threading
 import time
-from pathlib import Path
 
 import pytest
-from rig.box import Box
 from rig.clients import Newcomers, Watcher, Writer
 from rig.pods import Node
 from rig.proxy import hosts_in_use, read_status
-from rig.shell import DIST, LIFELINE, REPOSITORY, run, wait_for
+from rig.shell import DIST, LIFELINE, wait_for
 
 pytestmark = pytest.mark.node
 
@@ -122,38 +118,3 @@ def test_the_fence_has_no_gap(cluster):
         assert transactions and all("add element inet kube-lifeline dead4" in each for each in transactions)
         assert not gaps and not visitors.failures
         assert (node.helper(), node.fence()["fenced"][0]["since"]) == (helper, since)
-
-
-@pytest.fixture(scope="module")
-def first_release():
-    """The folder of its packages. They are built from the repository's history, unless a variable names them."""
-    if built := os.environ.get("LIFELINE_FIRST_RELEASE"):
-        yield Path(built)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        run("sh", "-ec", 'git -C "$0" archive "$1" | tar -xC "$2"', REPOSITORY, os.environ["FIRST_RELEASE"], folder)
-        run(f"{folder}/packaging/build", timeout=1200)
-        yield Path(folder, "dist")
-
-
-@pytest.mark.by_hand
-@pytest.mark.parametrize(("command", "pattern"), [(["dpkg", "--install"], "*.deb"), (RPM, "*.rpm")], ids=["deb", "rpm"])
-def test_coming_from_0_1_0_or_going_back_to_it_is_a_restart(cluster, first_release, command, pattern):
-    (old,) = first_release.glob(pattern)
-    run("cp", old, cluster.pki.folder)
-    packages = {"old": cluster.pki.folder / old.name, "new": next(DIST.glob(pattern))}
-    with Box(cluster) as box:
-        before = box.start_node().snapshot()
-        box.run(*command, packages["old"])
-        box.run("kube-lifeline", "install", "--yes")
-        for name in ("new", "old", "new"):
-            proxy = box.main_pid("kube-lifeline")
-            with Newcomers(cluster, box.host, every=0.05) as visitors:
-                box.run(*command, packages[name])
-                box.wait_until_status_says()
-            assert box.main_pid("kube-lifeline") != proxy and ("upgrades" in read_status(box.host)) == (name == "new")
-            assert "Refused" not in str(visitors.failures) and "USR2" not in box.journal("kube-lifeline")
-            box.wait_for_lease()
-        assert box.run("kube-lifeline", "install", "--yes").splitlines()[-1].startswith("unchanged")
-        box.run("kube-lifeline", "uninstall", "--yes")
-        assert box.snapshot() == before

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use lifeline_client::yaml;
+use lifeline_files::yaml;
 use lifeline_testkit::{Finished, Lab, Mode, Proxy, isolated, wait_until};
 use serde_json::Value;
 
@@ -66,15 +66,15 @@ fn status_works_while_the_config_is_broken() {
             "127.0.0.1:7446".parse().unwrap(),
         );
         lab.write("config.yaml", "upsteram: x");
-        let said = Finished::of(
+        let output = Finished::of(
             Command::new(PROGRAM)
                 .args(["status", "--config"])
                 .arg(lab.path("config.yaml")),
         )
-        .said;
+        .output;
         assert!(
-            said.contains("config.yaml:1: unknown key") && said.contains("BACKEND"),
-            "{said}"
+            output.contains("config.yaml:1: unknown key") && output.contains("BACKEND"),
+            "{output}"
         );
     });
 }

@@ -284,7 +284,10 @@ fn every_config_key_is_still_taken() {
         );
         // The flags win over every address and path in the file, so this stays inside the lab.
         let report = lab.command("doctor", &["--upstream", &lab.address(1).to_string()]);
-        assert!(report.said.contains("the settings are valid"), "{report:?}");
+        assert!(
+            report.output.contains("the settings are valid"),
+            "{report:?}"
+        );
     }
 }
 
@@ -325,10 +328,10 @@ fn every_route_and_json_field_is_still_there() {
     }
     assert_has_fields(&http(lab.admin, "GET /status").unwrap().1, STATUS_FIELDS);
     assert_has_fields(
-        &crate::commands::status(&lab, &["--json"]).said,
+        &crate::commands::status(&lab, &["--json"]).output,
         STATUS_FIELDS,
     );
-    assert_has_fields(&lab.command("doctor", &["--json"]).said, DOCTOR_FIELDS);
+    assert_has_fields(&lab.command("doctor", &["--json"]).output, DOCTOR_FIELDS);
 }
 
 #[test]

@@ -113,7 +113,7 @@ fn tokens_are_followed_and_never_printed() {
         proxy.log(),
         proxy.status().to_string(),
         proxy.metrics(),
-        lab.command("doctor", &["--json"]).said,
+        lab.command("doctor", &["--json"]).output,
     ];
     assert!(!printed.concat().contains("s3cret"));
 }

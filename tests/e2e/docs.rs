@@ -28,8 +28,8 @@ fn the_configuration_page_has_every_key_and_flag_and_no_other() {
     let lab = lab(0);
     let keys = |text: &str, prefix: &str| {
         lab.write("config.yaml", text);
-        let said = lab.command("run", &[]).expect(2, &[]);
-        let known = said
+        let output = lab.command("run", &[]).expect(2, &[]);
+        let known = output
             .split_once("the keys here are ")
             .unwrap()
             .1
@@ -48,7 +48,7 @@ fn the_configuration_page_has_every_key_and_flag_and_no_other() {
         .collect();
     assert_eq!(documented, &top | &timings);
 
-    let help = Finished::of(Command::new(PROGRAM).args(["run", "--help"])).said;
+    let help = Finished::of(Command::new(PROGRAM).args(["run", "--help"])).output;
     let flags = help
         .lines()
         .filter_map(|line| line.trim().strip_prefix("--")?.split([' ', '[']).next());

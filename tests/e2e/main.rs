@@ -16,6 +16,7 @@ mod process;
 mod relay;
 mod saved;
 mod shares;
+mod structure;
 mod upgrade;
 mod verdicts;
 

@@ -199,6 +199,21 @@ fn a_master_that_dies_during_the_upgrade_is_left_and_the_record_of_that_carries_
 }
 
 #[test]
+fn the_trial_is_given_the_connections_and_the_backends_that_there_are() {
+    let lab = linked_lab(2);
+    let _proxy = lab.run(&[]);
+    let _client = lab.client();
+    let given = lab.path("given.json");
+    fs::remove_file(&lab.program).unwrap();
+    fs::write(&lab.program, format!("#!/bin/sh\ncat >{given:?}")).unwrap();
+    fs::set_permissions(&lab.program, fs::Permissions::from_mode(0o755)).unwrap();
+    upgrade(&lab).expect(1, &["is not kube-lifeline"]);
+    let given: serde_json::Value = serde_json::from_slice(&fs::read(given).unwrap()).unwrap();
+    let count = |list: &str| given["proxy"][list].as_array().unwrap().len();
+    assert_eq!(["connections", "backends"].map(count), [1, 2]);
+}
+
+#[test]
 fn a_binary_that_cannot_take_over_changes_nothing_and_all_are_told_why() {
     let lab = linked_lab(1);
     let proxy = lab.run(&[]);

@@ -428,3 +428,19 @@ fn rebalancing_brings_a_connection_back_home() {
     proxy.wait_for_log("reason=\"rebalance\"");
     assert_eq!(lab.client().backend, home.address);
 }
+
+#[test]
+fn once_every_master_has_long_refused_a_client_gets_an_alert_until_one_returns() {
+    let lab = lab(2);
+    let _proxy = lab.run(&[]);
+    lab.masters.iter().for_each(Apiserver::stop_listening);
+    wait_until("an alert", || {
+        let refused = Client::connect(lab.listen, &lab.tls, LONGEST_WAIT).err();
+        refused
+            .unwrap()
+            .to_string()
+            .contains("alert: InternalError")
+    });
+    let back = Apiserver::start(lab.address(1), &lab.ca);
+    assert_eq!(lab.client().backend, back.address);
+}

@@ -11,7 +11,7 @@ use x509_cert::der::{Decode, Encode, EncodeValue};
 use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, NameConstraints, SubjectAltName};
 
-use crate::text::plain;
+use lifeline_problem::plain;
 
 #[derive(Clone, Debug)]
 pub struct Certificate {

@@ -1,6 +1,7 @@
 //! One connection to an apiserver: TCP, TLS, and then HTTP/2 or HTTP/1.1.
 
 use std::cell::Cell;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,22 +15,26 @@ use hyper::client::conn::http1;
 use hyper::header::{self, HeaderValue};
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use lifeline_policy::{Keepalive, ProbeFailure};
+use lifeline_policy::{Keepalive, ProbeFailure, ServingCertificate};
 use tokio::net::TcpStream;
+use tokio::task::spawn_local;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::certificate::Certificate;
 use crate::credentials::Credentials;
 use crate::error::RequestError;
-use crate::task::{self, Task};
-use crate::tcp;
+use crate::{tcp, tls};
 
 /// The most bytes in a reply's head, and in its body.
 const LARGEST_REPLY: usize = 64 << 10;
 const USER_AGENT: &str = concat!("kube-lifeline/", env!("CARGO_PKG_VERSION"));
 /// More than fits in one Ethernet frame. HPACK's code for an X is a whole byte long.
 static PADDING: [u8; 1600] = [b'X'; 1600];
+
+/// The task that reads and writes a connection. It ends with its owner.
+type Driver = AbortOnDropHandle<()>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ApiRequest {
@@ -67,8 +72,9 @@ pub(crate) struct Connection {
     pub(crate) credentials: Arc<Credentials>,
     pub(crate) socket: Rc<OwnedFd>,
     pub(crate) certificate: Option<Certificate>,
+    pub(crate) serving_certificate: Option<ServingCertificate>,
     sender: Sender,
-    driver: Task,
+    driver: Driver,
 }
 
 /// What is in a cell is taken out while it is in use.
@@ -117,6 +123,11 @@ impl Connecting {
         let (_, session) = stream.get_ref();
         let leaf = session.peer_certificates().and_then(<[_]>::first);
         let certificate = leaf.and_then(|der| Certificate::parse(der));
+        let serving_certificate = leaf.map(|der| ServingCertificate {
+            hash: BuildHasherDefault::<DefaultHasher>::new().hash_one(&der[..]),
+            has_kubelet_name: (credentials.verified_name.as_ref())
+                .is_none_or(|name| !credentials.status.verified || tls::has_name(der, name)),
+        });
         let (sender, driver) = match session.alpn_protocol() {
             Some(b"h2") => start_http2(stream).await?,
             _ => start_http1(stream).await?,
@@ -126,25 +137,26 @@ impl Connecting {
             credentials: credentials.clone(),
             socket: self.socket,
             certificate,
+            serving_certificate,
             sender,
             driver,
         })
     }
 }
 
-async fn start_http1(stream: TlsStream<TcpStream>) -> Result<(Sender, Task), RequestError> {
+async fn start_http1(stream: TlsStream<TcpStream>) -> Result<(Sender, Driver), RequestError> {
     let (sender, driver) = http1::Builder::new()
         .max_buf_size(LARGEST_REPLY)
         .handshake(TokioIo::new(stream))
         .await?;
     Ok((
         Sender::Http1(Some(sender).into()),
-        task::spawn(async move { _ = driver.await }),
+        Driver::new(spawn_local(async move { _ = driver.await })),
     ))
 }
 
 /// With h2 itself, since hyper sends no PING on demand.
-async fn start_http2(stream: TlsStream<TcpStream>) -> Result<(Sender, Task), RequestError> {
+async fn start_http2(stream: TlsStream<TcpStream>) -> Result<(Sender, Driver), RequestError> {
     let mut builder = h2::client::Builder::new();
     builder
         .enable_push(false)
@@ -153,7 +165,7 @@ async fn start_http2(stream: TlsStream<TcpStream>) -> Result<(Sender, Task), Req
     let pings = driver.ping_pong().into();
     Ok((
         Sender::Http2(sender, pings),
-        task::spawn(async move { _ = driver.await }),
+        Driver::new(spawn_local(async move { _ = driver.await })),
     ))
 }
 

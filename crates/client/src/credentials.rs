@@ -15,10 +15,10 @@ use rustls::{ClientConfig, InconsistentKeys};
 use serde::{Deserialize, Serialize};
 
 use crate::certificate::Certificate;
-use crate::file;
 use crate::kubeconfig::{Kubeconfig, KubeconfigError, Material};
-use crate::problem::Problem;
 use crate::tls::{self, SERVICE_NAME};
+use lifeline_files::Host;
+use lifeline_problem::Problem;
 
 #[derive(Clone, Default)]
 struct Secrets {
@@ -33,6 +33,8 @@ pub struct Credentials {
     secrets: Secrets,
     pub(crate) tls: Arc<ClientConfig>,
     pub(crate) server_name: ServerName<'static>,
+    /// The name that the kubeconfig's own client looks for.
+    pub(crate) verified_name: Option<ServerName<'static>>,
     pub(crate) authorization: Option<HeaderValue>,
     pub status: CredentialsStatus,
 }
@@ -117,18 +119,9 @@ impl Credentials {
             problem: Some(error.into()),
             ..self.status.clone()
         };
-        let names = [&*self.server_name.to_str(), SERVICE_NAME];
+        let name = self.verified_name.as_ref().unwrap_or(&self.server_name);
+        let names = [&*name.to_str(), SERVICE_NAME];
         Credentials::assemble(self.secrets.clone(), &names, status)
-    }
-
-    /// Anonymous, and accepts a certificate for `name` only. `None` without a CA to judge by.
-    pub fn for_name(&self, name: &str) -> Option<Arc<Credentials>> {
-        let secrets = Secrets {
-            ca: self.secrets.ca.clone(),
-            ..Secrets::default()
-        };
-        let can_judge = self.status.verified && ServerName::try_from(name).is_ok();
-        can_judge.then(|| Credentials::assemble(secrets, &[name], CredentialsStatus::default()))
     }
 
     /// Whether the client certificate in use has expired since it was read.
@@ -141,8 +134,14 @@ impl Credentials {
     }
 
     fn read(kubeconfig: &Kubeconfig, names: &[&str], mut secrets: Secrets) -> Arc<Credentials> {
+        let host = &kubeconfig.host;
         let mut problems = Vec::new();
-        match kubeconfig.ca.as_ref().map(certificates).transpose() {
+        match kubeconfig
+            .ca
+            .as_ref()
+            .map(|ca| certificates(ca, host))
+            .transpose()
+        {
             Ok(ca) => secrets.ca = ca.unwrap_or_default(),
             Err(problem) => problems.push(problem),
         }
@@ -150,7 +149,12 @@ impl Credentials {
             Ok(certificate) => secrets.certificate = certificate,
             Err(problem) => problems.push(problem),
         }
-        match kubeconfig.token.as_ref().map(bearer).transpose() {
+        match kubeconfig
+            .token
+            .as_ref()
+            .map(|token| bearer(token, host))
+            .transpose()
+        {
             Ok(token) => secrets.token = token,
             Err(problem) => problems.push(problem),
         }
@@ -218,11 +222,13 @@ impl Credentials {
             .or(names.first())
             .cloned()
             .unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let verified_name = names.first().cloned();
         let tls = tls::client_config(&secrets.ca, names, certificate);
         Arc::new(Credentials {
             secrets,
             tls,
             server_name,
+            verified_name,
             authorization,
             status,
         })
@@ -230,12 +236,12 @@ impl Credentials {
 }
 
 impl Material {
-    fn text(&self) -> Result<String, Problem> {
+    fn text(&self, host: &Host) -> Result<String, Problem> {
         match self {
             Material::Inline(bytes) => Ok(encoding_rs::UTF_8.decode(bytes).0.into_owned()),
-            Material::File(path) => {
-                file::read_text(path, file::LARGEST).map_err(|error| self.problem(error.into()))
-            }
+            Material::File(path) => host
+                .read_text(path)
+                .map_err(|error| self.problem(error.into())),
         }
     }
 
@@ -247,8 +253,8 @@ impl Material {
     }
 }
 
-fn certificates(material: &Material) -> Result<Vec<CertificateDer<'static>>, Problem> {
-    let pem = material.text()?;
+fn certificates(material: &Material, host: &Host) -> Result<Vec<CertificateDer<'static>>, Problem> {
+    let pem = material.text(host)?;
     match CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>() {
         Ok(all) if !all.is_empty() => Ok(all),
         _ => Err(material.problem(MaterialFault::NoCertificate)),
@@ -259,8 +265,8 @@ fn certified_key(kubeconfig: &Kubeconfig) -> Result<Option<Arc<CertifiedKey>>, P
     let (Some(certificate), Some(key)) = (&kubeconfig.certificate, &kubeconfig.key) else {
         return Ok(None);
     };
-    let chain = certificates(certificate)?;
-    let der = PrivateKeyDer::from_pem_slice(key.text()?.as_bytes()).ok();
+    let chain = certificates(certificate, &kubeconfig.host)?;
+    let der = PrivateKeyDer::from_pem_slice(key.text(&kubeconfig.host)?.as_bytes()).ok();
     let signer = der.and_then(|der| any_supported_type(&der).ok());
     let certified = CertifiedKey::new(
         chain,
@@ -275,8 +281,8 @@ fn certified_key(kubeconfig: &Kubeconfig) -> Result<Option<Arc<CertifiedKey>>, P
     }
 }
 
-fn bearer(token: &Material) -> Result<HeaderValue, Problem> {
-    let header = format!("Bearer {}", token.text()?.trim());
+fn bearer(token: &Material, host: &Host) -> Result<HeaderValue, Problem> {
+    let header = format!("Bearer {}", token.text(host)?.trim());
     let mut value =
         HeaderValue::from_str(&header).map_err(|_| token.problem(MaterialFault::NoToken))?;
     value.set_sensitive(true);

@@ -10,8 +10,8 @@ use serde::Deserialize;
 use crate::connection::ApiRequest;
 use crate::credentials::Credentials;
 use crate::error::RequestError;
-use crate::problem::Problem;
 use crate::request::ApiClient;
+use lifeline_problem::Problem;
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3Dkubernetes";
 const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints/kubernetes";

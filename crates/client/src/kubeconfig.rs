@@ -9,9 +9,9 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 
 use crate::names::{BadUpstream, Upstream};
-use crate::problem::Problem;
-use crate::yaml::{self, Spanned};
-use crate::{file, mirror};
+use lifeline_files::Host;
+use lifeline_files::yaml::{self, Spanned};
+use lifeline_problem::Problem;
 
 /// Where kubeadm and Kubespray, kops, RKE, RKE2 and k3s keep the kubelet's, and last what it
 /// bootstraps from.
@@ -36,6 +36,8 @@ const SYSTEM_BUNDLES: [&str; 4] = [
 #[derive(Debug)]
 pub enum KubeconfigError {
     NotFound,
+    /// This process reads copies, and nothing has made any.
+    NoMirror,
     Unreadable {
         path: PathBuf,
         source: io::Error,
@@ -59,14 +61,10 @@ pub enum KubeconfigFault {
 impl From<KubeconfigError> for Problem {
     fn from(error: KubeconfigError) -> Problem {
         match error {
-            KubeconfigError::NotFound | KubeconfigError::Unreadable { .. }
-                if mirror::folder().is_some_and(|folder| !folder.exists()) =>
-            {
-                Problem::new(
-                    "nothing copies the kubeconfig for the proxy",
-                    "run `systemctl start kube-lifeline-mirror`",
-                )
-            }
+            KubeconfigError::NoMirror => Problem::new(
+                "nothing copies the kubeconfig for the proxy",
+                "run `systemctl start kube-lifeline-mirror`",
+            ),
             KubeconfigError::NotFound => Problem::new(
                 "no kubeconfig at the kubelet's usual paths",
                 "name one with --kubeconfig",
@@ -110,6 +108,8 @@ impl From<KubeconfigFault> for Problem {
 /// It has no `Debug`, because it can hold a key or a token.
 pub struct Kubeconfig {
     pub path: PathBuf,
+    /// Where the files that it names are read.
+    pub(crate) host: Host,
     pub server: Upstream,
     /// Where the server's value stands in the text, in bytes.
     pub server_span: Range<usize>,
@@ -254,12 +254,12 @@ impl Origin<'_> {
 
 impl Kubeconfig {
     /// The given path, or else the first of the usual ones that exists.
-    pub fn locate(given: Option<&Path>) -> Result<PathBuf, KubeconfigError> {
+    pub fn locate(given: Option<&Path>, host: &Host) -> Result<PathBuf, KubeconfigError> {
         let usual = || {
             USUAL_PATHS
                 .iter()
                 .map(PathBuf::from)
-                .find(|path| file::exists(path))
+                .find(|path| host.readable(path).exists())
         };
         given
             .map(PathBuf::from)
@@ -268,11 +268,19 @@ impl Kubeconfig {
     }
 
     /// This blocks.
-    pub fn load(given: Option<&Path>) -> Result<Kubeconfig, KubeconfigError> {
-        let path = Kubeconfig::locate(given)?;
-        match file::read_text(&path, file::LARGEST) {
-            Ok(text) => Kubeconfig::parse(&path, &text),
+    pub fn load(given: Option<&Path>, host: &Host) -> Result<Kubeconfig, KubeconfigError> {
+        let read = |path: PathBuf| match host.read_text(&path) {
+            Ok(text) => Ok((path, text)),
             Err(source) => Err(KubeconfigError::Unreadable { path, source }),
+        };
+        let lacks_mirror = host.mirror.as_ref().is_some_and(|folder| !folder.exists());
+        match Kubeconfig::locate(given, host).and_then(read) {
+            Ok((path, text)) => Ok(Kubeconfig {
+                host: host.clone(),
+                ..Kubeconfig::parse(&path, &text)?
+            }),
+            Err(_) if lacks_mirror => Err(KubeconfigError::NoMirror),
+            Err(error) => Err(error),
         }
     }
 
@@ -313,6 +321,7 @@ impl Kubeconfig {
 
         Ok(Kubeconfig {
             path: path.into(),
+            host: Host::default(),
             server: upstream,
             server_span: span(&server),
             tls_server_name: non_empty(server_name),

@@ -5,7 +5,7 @@ use lifeline_policy::{Check, Outcome, ProbeFailure};
 use crate::connection::ApiRequest;
 use crate::error::RequestError;
 use crate::request::Reply;
-use crate::text::plain;
+use lifeline_problem::plain;
 
 /// Large both ways, so that a path which loses large packets cannot pass it.
 pub const READYZ: ApiRequest = ApiRequest {
@@ -15,8 +15,11 @@ pub const READYZ: ApiRequest = ApiRequest {
 /// With no `resourceVersion`, it goes to etcd every time. A node's identity may get it.
 pub const UNCACHED_READ: ApiRequest =
     ApiRequest::get("/api/v1/namespaces/default/services/kubernetes");
-/// It needs nothing but the process itself.
-pub const VERSION: ApiRequest = ApiRequest::get("/version");
+/// For a new connection. It waits for neither etcd nor Priority and Fairness, as `/version` would.
+pub const HANDSHAKE: ApiRequest = ApiRequest {
+    path: "/readyz?exclude=etcd&exclude=etcd-readiness",
+    padded: true,
+};
 /// Unlike `/readyz`, it is closed to anonymous callers.
 pub const SIGN_IN: ApiRequest = ApiRequest::get("/api");
 

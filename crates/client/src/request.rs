@@ -1,6 +1,6 @@
 //! Requests to one backend, over one kept connection.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::rc::{Rc, Weak};
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::Response;
-use lifeline_policy::ProbeFailure;
+use lifeline_policy::{ProbeFailure, Protocol, ServingCertificate};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tower::{Service, ServiceBuilder, ServiceExt};
 
@@ -37,7 +37,7 @@ pub enum Via {
 }
 
 /// A response whose body is still to be read, with the connection that it is coming over.
-struct Exchange {
+struct PendingReply {
     response: Response<Body>,
     connection: Rc<Connection>,
     via: Via,
@@ -48,7 +48,10 @@ pub struct ApiClient {
     /// An HTTP/1.1 one is taken out during a request, so that cancelling the request closes it.
     kept: RefCell<Option<Rc<Connection>>>,
     socket: RefCell<Weak<OwnedFd>>,
+    /// The kept connection if it is HTTP/1.1, even while it is taken out.
+    http1: RefCell<Weak<Connection>>,
     certificate: RefCell<Option<Certificate>>,
+    serving_certificate: Cell<Option<ServingCertificate>>,
     /// The credentials that last got a 401.
     rejected: RefCell<std::sync::Weak<Credentials>>,
 }
@@ -59,7 +62,9 @@ impl ApiClient {
             backend,
             kept: RefCell::default(),
             socket: RefCell::default(),
+            http1: RefCell::default(),
             certificate: RefCell::default(),
+            serving_certificate: Cell::default(),
             rejected: RefCell::default(),
         }
     }
@@ -78,8 +83,18 @@ impl ApiClient {
         self.certificate.borrow().clone()
     }
 
-    pub fn can_ping(&self) -> bool {
-        self.multiplexed().is_ok()
+    pub fn serving_certificate(&self) -> Option<ServingCertificate> {
+        self.serving_certificate.get()
+    }
+
+    /// What the kept connection speaks, while it is open and past its TLS handshake.
+    pub fn protocol(&self) -> Option<Protocol> {
+        if self.multiplexed().is_ok() {
+            return Some(Protocol::Http2);
+        }
+        // An HTTP/1.1 one is not in `kept` during a request.
+        let http1 = self.http1.borrow().upgrade();
+        http1.is_some().then_some(Protocol::Http1)
     }
 
     pub fn disconnect(&self) {
@@ -98,7 +113,7 @@ impl ApiClient {
         ServiceBuilder::new()
             .map_err(RequestError::of_layer)
             .timeout(timeout)
-            .and_then(|exchange| self.finish(exchange))
+            .and_then(|pending| self.finish(pending))
             .service_fn(move |request| self.send(credentials, via, request))
     }
 
@@ -121,22 +136,6 @@ impl ApiClient {
             self.give_up(&connection);
         }
         result
-    }
-
-    /// A TLS handshake with `credentials`, and no request.
-    pub async fn shake_hands(
-        &self,
-        credentials: &Arc<Credentials>,
-        timeout: Duration,
-    ) -> Result<(), RequestError> {
-        let handshake = async {
-            let connecting = Connecting::to(self.backend).await?;
-            connecting
-                .shake_hands(credentials, Version::Http1)
-                .await
-                .map(drop)
-        };
-        within(timeout, Box::pin(handshake)).await
     }
 
     /// Connects, half-closes, and waits for the other side to close. Its kernel does not do that
@@ -163,6 +162,9 @@ impl ApiClient {
     fn keep(&self, connection: &Rc<Connection>) {
         self.socket.replace(Rc::downgrade(&connection.socket));
         self.kept.replace(Some(connection.clone()));
+        if !connection.is_http2() {
+            self.http1.replace(Rc::downgrade(connection));
+        }
     }
 
     fn give_up(&self, connection: &Rc<Connection>) {
@@ -176,10 +178,10 @@ impl ApiClient {
         credentials: &Arc<Credentials>,
         via: Via,
         request: ApiRequest,
-    ) -> Result<Exchange, RequestError> {
+    ) -> Result<PendingReply, RequestError> {
         let send_on = async |connection: Rc<Connection>| {
             let response = connection.send(request).await?;
-            Ok(Exchange {
+            Ok(PendingReply {
                 response,
                 connection,
                 via,
@@ -193,7 +195,7 @@ impl ApiClient {
         if let Some(kept) = kept {
             // The backend may have closed it for no fault of its own, so a failure proves nothing.
             match send_on(kept.clone()).await {
-                Ok(exchange) => return Ok(exchange),
+                Ok(pending) => return Ok(pending),
                 Err(_) => self.give_up(&kept),
             }
         }
@@ -220,19 +222,22 @@ impl ApiClient {
         };
         let connection = Rc::new(connecting.shake_hands(credentials, version).await?);
         self.certificate.replace(connection.certificate.clone());
-        // PINGs can share it at once, however long the first request takes.
+        self.serving_certificate.set(connection.serving_certificate);
         if via == Via::KeptOrNew && connection.is_http2() {
+            // PINGs can share it at once, however long the first request takes.
             self.keep(&connection);
+        } else if via == Via::KeptOrNew {
+            self.http1.replace(Rc::downgrade(&connection));
         }
         Ok(connection)
     }
 
-    async fn finish(&self, exchange: Exchange) -> Result<Reply, RequestError> {
-        let Exchange {
+    async fn finish(&self, pending: PendingReply) -> Result<Reply, RequestError> {
+        let PendingReply {
             response,
             connection,
             via,
-        } = exchange;
+        } = pending;
         let status = response.status().as_u16();
         let body = response.into_body().read_within_limit().await?;
         let was_taken_out = !connection.is_http2() && self.kept.borrow().is_none();

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use crate::connection::ApiRequest;
 use crate::credentials::Credentials;
 use crate::endpoints::{EndpointsError, Port, TIMEOUT};
-use crate::problem::Problem;
 use crate::request::ApiClient;
+use lifeline_problem::Problem;
 
 /// A list, since kube-proxy's identity may not `get`. RBAC can still limit it to this one name.
 const PATH: &str = "/api/v1/namespaces/default/services?fieldSelector=metadata.name%3Dkubernetes&resourceVersion=0";

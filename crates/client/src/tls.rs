@@ -56,6 +56,10 @@ pub(crate) fn client_config(
     config.into()
 }
 
+pub(crate) fn has_name(leaf: &CertificateDer<'_>, name: &ServerName<'_>) -> bool {
+    ParsedCertificate::try_from(leaf).is_ok_and(|parsed| verify_server_name(&parsed, name).is_ok())
+}
+
 /// Why a certificate was rejected, if that is what `error` is.
 pub(crate) fn rejection(error: &std::io::Error) -> Option<CertificateFault> {
     use CertificateError::*;

@@ -2,8 +2,10 @@
 //! repeats.
 
 use lifeline_client::names::Upstream;
-use lifeline_client::{Kubeconfig, Problem, Reply, file, plain, probes};
+use lifeline_client::{Kubeconfig, Reply, probes};
+use lifeline_files::file;
 use lifeline_policy::Outcome;
+use lifeline_problem::{Problem, plain};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -34,8 +36,8 @@ proptest! {
         match Kubeconfig::parse("k".as_ref(), &text) {
             Ok(parsed) => prop_assert!(text.get(parsed.server_span).is_some()),
             Err(error) => {
-                let said = Problem::from(error).to_string();
-                prop_assert!(!said.to_uppercase().contains("3CRET"), "{said}");
+                let message = Problem::from(error).to_string();
+                prop_assert!(!message.to_uppercase().contains("3CRET"), "{message}");
             }
         }
     }

@@ -56,7 +56,7 @@ impl Helper {
         })
     }
 
-    /// Each [`crate::Order`] that is written to it gets one [`crate::Report`]. It does not block.
+    /// Each [`crate::Order`] that is written to it gets one [`crate::HelperReply`]. It does not block.
     pub fn channel(&self) -> io::Result<UnixStream> {
         self.channel.set_nonblocking(true)?;
         self.channel.try_clone()

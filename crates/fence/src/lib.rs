@@ -2,7 +2,7 @@
 //!
 //! It speaks netlink, and knows nothing of probes or Kubernetes. That work needs `CAP_NET_ADMIN`
 //! and `CAP_NET_RAW`, so it runs in a process of its own: [`Helper`] starts one, in which
-//! [`serve`] takes each [`Order`] and answers with a [`Report`].
+//! [`serve`] takes each [`Order`] and answers with a [`HelperReply`].
 
 mod attribute;
 mod counters;
@@ -17,6 +17,6 @@ mod server;
 mod table;
 
 pub use helper::Helper;
-pub use message::{Counts, Detour, Fault, LIFETIME, Order, Report};
+pub use message::{Counts, Detour, Fault, HelperReply, LIFETIME, Order};
 pub use privileges::Privileges;
 pub use server::{check, serve};

@@ -47,7 +47,7 @@ fn since_boot() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
 }
 
-pub type Report = Result<Counts, Fault>;
+pub type HelperReply = Result<Counts, Fault>;
 
 /// Of flows, since the last report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]

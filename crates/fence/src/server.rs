@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::message::{Counts, Fault, Order, Report, code};
+use crate::message::{Counts, Fault, HelperReply, Order, code};
 use crate::nudge::Nudger;
 use crate::privileges::{Privileges, may_fence};
 use crate::table::{Ending, Table};
@@ -49,7 +49,7 @@ pub fn check(exempt_ttl: u8) -> Result<(), Fault> {
 }
 
 /// After a fault there is no table, and the next order makes a new one.
-fn carry_out(slot: &mut Option<Fence>, order: &Order, exempt_ttl: u8) -> Report {
+fn carry_out(slot: &mut Option<Fence>, order: &Order, exempt_ttl: u8) -> HelperReply {
     let mut fence = match slot.take() {
         Some(fence) => fence,
         None => Fence::open(exempt_ttl, Ending::Commit)?,

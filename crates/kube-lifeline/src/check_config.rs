@@ -2,8 +2,8 @@
 
 use std::net::{SocketAddr, TcpListener};
 
-use lifeline_client::{Problem, plain};
 use lifeline_node::port::{self, Holder, Program};
+use lifeline_problem::{Problem, plain};
 
 use crate::config::Flags;
 use crate::exit::Error;
@@ -12,7 +12,7 @@ use crate::screen;
 pub(crate) async fn check(flags: &Flags) -> Result<(), Error> {
     let config = flags.load()?;
     for address in config.listen() {
-        port::check_unclaimed(address, config.host_root())?;
+        port::check_unclaimed(address, &config.host())?;
         check_can_listen(address)?;
     }
     let upstreams = config.upstreams();

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use lifeline_client::{OrProblem, Problem};
+use lifeline_problem::{OrProblem, Problem};
 
 use crate::config::{Address, Config, Flags};
 

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
-use lifeline_client::Problem;
 use lifeline_node::Owner;
 use lifeline_policy::Tenant;
+use lifeline_problem::Problem;
 use serde::{Deserialize, Serialize};
 
 use crate::screen::listed;
@@ -21,6 +21,8 @@ pub(crate) struct Conditions {
     pub(crate) config: Option<Problem>,
     /// Why a listener has been given up.
     pub(crate) port: Option<Problem>,
+    /// That the node's conntrack table is full.
+    pub(crate) conntrack: Option<Problem>,
     /// `None` unless `install` has set this proxy up.
     pub(crate) coverage: Option<Coverage>,
     pub(crate) upgrades: Upgrades,

@@ -9,9 +9,11 @@ use std::time::Duration;
 
 use clap::Args;
 use lifeline_client::names::{ResolverSettings, Upstream};
-use lifeline_client::yaml::{self, YamlFault};
-use lifeline_client::{Problem, file};
+use lifeline_client::{Kubeconfig, KubeconfigError};
+use lifeline_files::yaml::{self, YamlFault};
+use lifeline_files::{Host, MIRROR_VARIABLE};
 use lifeline_policy::{MAX_BACKENDS, Settings, Timings};
+use lifeline_problem::Problem;
 use lifeline_proxy::Options;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -98,6 +100,10 @@ pub(crate) struct Config {
     /// In a container, where the host's /etc is mounted under [default: /]
     #[arg(long, value_name = "DIR")]
     pub(crate) host_root: Option<PathBuf>,
+    /// It comes from the environment alone.
+    #[arg(skip = std::env::var_os(MIRROR_VARIABLE).map(PathBuf::from))]
+    #[serde(skip)]
+    mirror: Option<PathBuf>,
     #[arg(skip)]
     #[serde(skip_serializing)]
     timings: Option<TimingConfig>,
@@ -128,7 +134,7 @@ impl Flags {
 
     /// The file's text, which is empty if the usual file is not there. This blocks.
     pub(crate) fn read(&self) -> Result<String, Error> {
-        match file::read_text(self.path(), file::LARGEST) {
+        match self.given.host().read_text(self.path()) {
             Ok(text) => Ok(text),
             Err(error) if error.kind() == ErrorKind::NotFound && self.config.is_none() => {
                 Ok(String::new())
@@ -224,6 +230,7 @@ impl Config {
             max_connections: self.max_connections.or(under.max_connections),
             nameserver: list(self.nameserver, under.nameserver),
             host_root: self.host_root.or(under.host_root),
+            mirror: self.mirror.or(under.mirror),
             timings: self.timings.or(under.timings),
         }
     }
@@ -269,13 +276,21 @@ impl Config {
         self.discover_endpoints.unwrap_or_default() || self.fence()
     }
 
-    pub(crate) fn host_root(&self) -> &Path {
-        self.host_root.as_deref().unwrap_or("/".as_ref())
+    pub(crate) fn host(&self) -> Host {
+        Host {
+            root: self.host_root.clone().unwrap_or(Host::default().root),
+            mirror: self.mirror.clone(),
+        }
+    }
+
+    /// This blocks.
+    pub(crate) fn load_kubeconfig(&self) -> Result<Kubeconfig, KubeconfigError> {
+        Kubeconfig::load(self.kubeconfig.as_deref(), &self.host())
     }
 
     pub(crate) fn resolver(&self, listeners: Vec<SocketAddr>) -> ResolverSettings {
         ResolverSettings {
-            host_root: self.host_root().into(),
+            host: self.host(),
             nameservers: self.nameserver.iter().map(|server| server.0).collect(),
             listeners,
         }

@@ -1,14 +1,14 @@
 //! Reads the status as an operator would: is it a master, etcd, DNS, credentials, or this node's
 //! own network?
 
-use lifeline_client::Problem;
 use lifeline_policy::{BackendView, Evidence, MOST_QUEUED, Source, Verdict};
+use lifeline_problem::Problem;
 use lifeline_proxy::status::Status;
 use serde::{Deserialize, Serialize};
 
 use crate::conditions::Conditions;
 use crate::remedy::{
-    self, CHECK_ETCD, CHECK_THE_NETWORK, ETCD_IS_STALLED, GIVE_CREDENTIALS, SET_SERVER_NAME,
+    CHECK_ETCD, CHECK_THE_NETWORK, ETCD_IS_STALLED, GIVE_CREDENTIALS, SET_SERVER_NAME,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -43,6 +43,7 @@ enum Culprit {
     Master,
     Etcd,
     Network,
+    Conntrack,
     Discovery,
     Credentials,
     CertificateName,
@@ -79,20 +80,21 @@ impl Diagnosis {
         let (unroutable, backends): (Vec<_>, Vec<_>) =
             all.partition(|backend| backend.verdict == Verdict::Unroutable);
         let usable = backends.iter().filter(|backend| backend.usable).count();
-        // A retired backend is only out of discovery, and still answers.
-        let serving = usable > 0
-            || backends
-                .iter()
-                .any(|backend| backend.verdict == Verdict::Retired);
+        // One that is out of discovery still answers, and one with a full queue does in its turn.
+        let still_serves = |backend: &&BackendView| {
+            matches!(backend.verdict, Verdict::Retired | Verdict::QueueFull)
+        };
+        let serving = usable > 0 || backends.iter().any(still_serves);
 
-        let common = if serving {
-            None
-        } else {
-            common_cause(&backends)
+        // A full table makes every master look bad, so what is seen of them is left out.
+        let common = match &conditions.conntrack {
+            Some(problem) => Some(Culprit::Conntrack.has(problem)),
+            None if serving => None,
+            None => common_cause(&backends),
         };
         let isolated = common
             .as_ref()
-            .is_some_and(|finding| finding.cause == Culprit::Network);
+            .is_some_and(|finding| matches!(finding.cause, Culprit::Network | Culprit::Conntrack));
         let mut findings = match common {
             Some(finding) => vec![finding],
             None => backends.iter().copied().filter_map(master).collect(),
@@ -204,7 +206,7 @@ fn master(backend: &BackendView) -> Option<Finding> {
         return None;
     }
     let message = format!("master {address} is {verdict} ({evidence})");
-    Some(Culprit::Master.found(message, remedy::for_master(*verdict, evidence)))
+    Some(Culprit::Master.found(message, verdict.remedy(evidence)))
 }
 
 fn credentials(status: &Status) -> Option<Finding> {

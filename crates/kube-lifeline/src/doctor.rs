@@ -12,6 +12,8 @@ mod setup;
 
 use std::process::ExitCode;
 
+use lifeline_node::conntrack;
+
 use self::findings::{Findings, Level};
 use self::setup::Setup;
 use crate::cli::DoctorArgs;
@@ -25,11 +27,16 @@ pub(crate) async fn examine(args: &DoctorArgs) -> ExitCode {
     let mut lookups = Findings::default();
     let resolved = setup.resolve(&mut lookups).await;
     let exams = masters::examine(&setup, &resolved).await;
-    // With no network, DNS fails too. That is not a second fault.
-    if !masters::cut_off(&exams) {
-        findings.append(lookups);
+    if let Some(full) = conntrack::full_table() {
+        // It makes DNS and every master look bad.
+        findings.fail("conntrack", full);
+    } else {
+        // With no network, DNS fails too. That is not a second fault.
+        if !masters::cut_off(&exams) {
+            findings.append(lookups);
+        }
+        masters::report(&exams, &mut findings);
     }
-    masters::report(&exams, &mut findings);
     balancer::check(&setup, &resolved, &exams, &mut findings).await;
     kubelet::check(&setup, &exams, &mut findings).await;
     fence::check(&setup, &exams, &mut findings).await;

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::ExitCode;
 
-use lifeline_client::Problem;
+use lifeline_problem::Problem;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Code {

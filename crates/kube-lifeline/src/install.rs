@@ -6,10 +6,10 @@ mod settings;
 
 use std::net::SocketAddr;
 
-use lifeline_client::{Kubeconfig, Problem};
 use lifeline_node::Kubelet;
 use lifeline_node::install::{self as steps, Plan, Record, Undo};
 use lifeline_node::port::LISTEN;
+use lifeline_problem::Problem;
 
 use self::consent::{agreed, lock_node, say};
 use crate::cli::{Consent, InstallArgs};
@@ -84,7 +84,7 @@ pub(crate) fn uninstall(consent: &Consent) -> Result<(), Error> {
 fn check_kubelet_is_direct() -> Result<(), Error> {
     let config = Flags::default().load()?;
     let resolver = config.resolver([config.listen(), vec![LISTEN]].concat());
-    if let Ok(kubeconfig) = Kubeconfig::load(config.kubeconfig.as_deref())
+    if let Ok(kubeconfig) = config.load_kubeconfig()
         && resolver.is_the_proxy(&kubeconfig.server)
     {
         let path = kubeconfig.path.display();

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use lifeline_client::file;
+use lifeline_files::file;
 
 const FILE: &str = "config.last-good.yaml";
 /// Where the shipped unit has systemd keep the proxy's state.

@@ -25,11 +25,12 @@ mod upgrade;
 use std::process::ExitCode;
 
 use clap::Parser;
-use lifeline_client::OrProblem;
 use lifeline_node::port;
+use lifeline_problem::OrProblem;
 use tokio::runtime::{Builder, LocalOptions};
 
 use crate::cli::{Cli, Command};
+use crate::config::Config;
 use crate::exit::Error;
 
 /// A sick disk can hold one for each thing that reads or writes it, and `/metrics` needs one more.
@@ -62,7 +63,9 @@ async fn dispatch(command: Command) -> Result<ExitCode, Error> {
         Command::Trial(flags) => run::stand_trial(&flags)?,
         Command::Uninstall(consent) => install::uninstall(&consent)?,
         Command::Manifest(args) => manifest::print(&args)?,
-        Command::CheckPort { address } => port::check_unclaimed(address, "/".as_ref())?,
+        Command::CheckPort { address } => {
+            port::check_unclaimed(address, &Config::default().host())?
+        }
         Command::FenceHelper => run::serve_as_helper()?,
         Command::Mirror { folder, flags } => mirror::keep(folder, &flags).await?,
         Command::BeforeKubelet => lifeline_node::install::before_kubelet().await?,

@@ -6,9 +6,10 @@ mod pod;
 use std::net::SocketAddr;
 
 use lifeline_client::names::{Upstream, is_here};
-use lifeline_client::{Kubeconfig, Problem, USUAL_PATHS};
+use lifeline_client::{Kubeconfig, USUAL_PATHS};
 use lifeline_node::port::{self, LISTEN_ELSEWHERE, UsualPort};
 use lifeline_policy::Prefer;
+use lifeline_problem::Problem;
 
 use self::mounts::{HOST_ROOT, Mount};
 use crate::cli::ManifestArgs;
@@ -20,7 +21,7 @@ const STATE_DIR: &str = "/var/lib/kube-lifeline-pod";
 
 pub(crate) fn print(args: &ManifestArgs) -> Result<(), Problem> {
     let mut config = args.config.clone();
-    let root = config.host_root().to_owned();
+    let host = config.host();
     let (listen, why) = choose_listener(args);
     if config.listen.is_empty() {
         config.listen.push(Address(listen));
@@ -28,12 +29,12 @@ pub(crate) fn print(args: &ManifestArgs) -> Result<(), Problem> {
     // A DaemonSet is for every node, so nothing about this one decides for it.
     if !args.daemonset {
         for address in config.listen() {
-            port::check_unclaimed(address, &root)?;
+            port::check_unclaimed(address, &host)?;
         }
         config.prefer.get_or_insert(Preference(Prefer::Local));
     }
 
-    let kubeconfig = Kubeconfig::load(config.kubeconfig.as_deref()).map_err(Problem::from);
+    let kubeconfig = config.load_kubeconfig().map_err(Problem::from);
     if config.upstream.is_empty() {
         let server = server_of(&kubeconfig, &config);
         let server =
@@ -47,10 +48,10 @@ pub(crate) fn print(args: &ManifestArgs) -> Result<(), Problem> {
         }
         config.upstream.push(Target(server));
     }
-    let path = Kubeconfig::locate(config.kubeconfig.as_deref());
+    let path = Kubeconfig::locate(config.kubeconfig.as_deref(), &config.host());
     let path = path.unwrap_or_else(|_| USUAL_PATHS[0].into());
     let path = std::path::absolute(&path).unwrap_or(path);
-    let mounts = mounts::to_read(&path, kubeconfig.as_ref().ok(), &root);
+    let mounts = mounts::to_read(&path, kubeconfig.as_ref().ok(), &host.root);
     // Left to itself, the proxy also finds the bootstrap kubeconfig, and later the real one.
     if config.kubeconfig.is_some() {
         config.kubeconfig = Some(path);
@@ -79,7 +80,7 @@ fn choose_listener(args: &ManifestArgs) -> (SocketAddr, String) {
         let why = "a DaemonSet runs on masters too, where the apiserver has 6443";
         return (LISTEN_ELSEWHERE, why.into());
     }
-    let usual = UsualPort::survey(args.config.host_root());
+    let usual = UsualPort::survey(&args.config.host());
     (usual.address_for_proxy(), usual.to_string())
 }
 

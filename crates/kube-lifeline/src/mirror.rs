@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use lifeline_client::{OrProblem, Problem};
 use lifeline_node::install::Record;
 use lifeline_node::mirror::{BETWEEN_CHECKS, Mirror, Sources};
+use lifeline_problem::{OrProblem, Problem};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::Flags;
@@ -49,7 +49,7 @@ fn sources(flags: &Flags) -> Sources {
         config
     });
     Sources {
-        host_root: config.host_root().into(),
+        host: config.host(),
         kubeconfig: config.kubeconfig,
     }
 }

@@ -8,8 +8,9 @@ mod fence;
 use std::net::SocketAddr;
 
 use lifeline_client::names::Upstream;
-use lifeline_client::{CredentialsStatus, Identity, Problem};
+use lifeline_client::{CredentialsStatus, Identity};
 use lifeline_policy::Source;
+use lifeline_problem::Problem;
 use lifeline_proxy::status::{BackendStatus, Entry, EntryKind, SourceStatus, Status};
 use serde::{Deserialize, Serialize};
 

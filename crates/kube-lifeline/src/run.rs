@@ -1,18 +1,18 @@
 //! `run`: starts the proxy, and answers signals and systemd.
 
 mod blocking;
+mod config_in_force;
 mod fence;
 mod handover;
 mod listeners;
+mod port_state;
 mod running;
-mod settings;
 mod successor;
 mod survey;
-mod tenure;
 
 use std::time::Duration;
 
-use lifeline_client::{OrProblem, Problem};
+use lifeline_problem::{OrProblem, Problem};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;

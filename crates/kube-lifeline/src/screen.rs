@@ -4,7 +4,7 @@
 use std::io::{IsTerminal, Write};
 
 use anstyle::AnsiColor;
-use lifeline_client::plain;
+use lifeline_problem::plain;
 use textwrap::{Options, WordSplitter};
 
 pub(crate) const WIDTH: usize = 100;

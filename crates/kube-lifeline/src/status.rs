@@ -7,7 +7,8 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use lifeline_client::{OrProblem, Problem};
+use lifeline_node::conntrack;
+use lifeline_problem::{OrProblem, Problem};
 
 use self::layout::lay_out;
 use crate::cli::{StatusArgs, WhichProxy};
@@ -93,5 +94,10 @@ pub(crate) async fn fetch(address: SocketAddr) -> Result<Report, Problem> {
     let what = format!("kube-lifeline is not running, or not on {address}");
     let help = "see `systemctl status kube-lifeline` or `kube-lifeline doctor`; \
                 if it runs, give its --admin address";
-    admin::fetch(address).await.or_problem(what, help)
+    let report = admin::fetch(address).await.or_problem(what, help);
+    // A full table drops this very connection too.
+    report.map_err(|problem| match conntrack::full_table() {
+        Some(full) => full.about("cannot reach kube-lifeline"),
+        None => problem,
+    })
 }

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use lifeline_client::{OrProblem, Problem};
 use lifeline_node::install::{restart_mirror, restart_service, service_pid};
+use lifeline_problem::{OrProblem, Problem};
 use procfs::process::Process;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -51,9 +51,7 @@ fn can_hand_over(pid: i32) -> bool {
 async fn ask(pid: i32, admin: Option<SocketAddr>) -> Result<(), Problem> {
     let Some(process) = Pid::from_raw(pid).filter(|_| can_hand_over(pid)) else {
         return Err(Problem::new(
-            format!(
-                "process {pid} cannot hand over: it is version 0.1.0, or it runs in a container"
-            ),
+            format!("process {pid} cannot hand over: it is too old, or it runs in a container"),
             "restart it instead",
         ));
     };
@@ -80,7 +78,7 @@ async fn ask(pid: i32, admin: Option<SocketAddr>) -> Result<(), Problem> {
             (None, _) if image() != old_image && can_hand_over(pid) => "the new binary".into(),
             _ => continue,
         };
-        let version = lifeline_client::plain(&version);
+        let version = lifeline_problem::plain(&version);
         screen::print(&format!(
             "Upgraded to {version}, with every connection kept.\n"
         ));

@@ -4,10 +4,12 @@ mod pod;
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use lifeline_client::names::{is_here, source_towards};
-use lifeline_client::{Problem, file};
+use lifeline_files::Host;
+use lifeline_files::file;
+use lifeline_problem::Problem;
 use serde::{Deserialize, Serialize};
 
 use self::pod::{Claim, Reading};
@@ -22,27 +24,27 @@ const MANIFEST_FOLDERS: [&str; 2] = [
 #[derive(Debug, Deserialize, Serialize)]
 pub struct LocalApiserver {
     pub(crate) manifest: PathBuf,
-    /// `None` if the manifest leaves it in doubt.
+    /// `None` if that cannot be told from the manifest.
     claim: Option<Claim>,
 }
 
 impl LocalApiserver {
-    pub fn find(host_root: &Path) -> Option<LocalApiserver> {
-        fact::mirrored_or(fact::APISERVER, || LocalApiserver::read(host_root))
+    pub fn find(host: &Host) -> Option<LocalApiserver> {
+        fact::mirrored_or(host, fact::APISERVER, || LocalApiserver::read(host))
     }
 
-    fn read(host_root: &Path) -> Option<LocalApiserver> {
+    fn read(host: &Host) -> Option<LocalApiserver> {
         let read_one = |manifest: PathBuf| {
             let name = manifest.file_name()?.to_string_lossy().into_owned();
             let text = file::read_text(&manifest, file::LARGEST).unwrap_or_default();
             let claim = match pod::read(name.split('.').next()?, &text) {
                 Reading::Claims(claim) => Some(claim),
-                Reading::InDoubt => None,
+                Reading::Unclear => None,
                 Reading::Other => return None,
             };
             Some(LocalApiserver { manifest, claim })
         };
-        let found = manifests(host_root).into_iter().filter_map(read_one);
+        let found = manifests(host).into_iter().filter_map(read_one);
         // People leave backups, with longer names. The kubelet runs one if the other is broken.
         found.min_by_key(|each| (each.claim.is_none(), each.manifest.as_os_str().len()))
     }
@@ -58,7 +60,7 @@ impl LocalApiserver {
             .is_some_and(|claim| claim.port == address.port() && overlaps(claim))
     }
 
-    /// In words. `None` if that is in doubt.
+    /// In words. `None` if that is not known.
     pub(crate) fn binds(&self) -> Option<String> {
         let Claim { ip, port, .. } = self.claim?;
         Some(match ip {
@@ -67,7 +69,7 @@ impl LocalApiserver {
         })
     }
 
-    pub fn doubt(&self) -> Option<Problem> {
+    pub fn unclear_manifest(&self) -> Option<Problem> {
         let manifest = self.manifest.display();
         let what = format!("cannot tell from {manifest} where the apiserver listens");
         let help = "look for a typo in its YAML, its --bind-address or its --secure-port";
@@ -88,13 +90,13 @@ impl LocalApiserver {
     }
 }
 
-pub(crate) fn manifest_folders(host_root: &Path) -> [PathBuf; 2] {
-    MANIFEST_FOLDERS.map(|folder| file::under(host_root, folder))
+pub(crate) fn manifest_folders(host: &Host) -> [PathBuf; 2] {
+    MANIFEST_FOLDERS.map(|folder| host.under_root(folder))
 }
 
 /// The files that the kubelet reads there: all but the hidden ones.
-pub(crate) fn manifests(host_root: &Path) -> Vec<PathBuf> {
-    let folders = manifest_folders(host_root).map(fs::read_dir);
+pub(crate) fn manifests(host: &Host) -> Vec<PathBuf> {
+    let folders = manifest_folders(host).map(fs::read_dir);
     let entries = folders.into_iter().flatten().flatten().flatten();
     entries
         .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
@@ -103,8 +105,8 @@ pub(crate) fn manifests(host_root: &Path) -> Vec<PathBuf> {
 }
 
 /// Where this host's apiserver should be. Without a manifest, it is taken to be like the `known`.
-pub fn find_local(host_root: &Path, known: &[SocketAddr]) -> Option<SocketAddr> {
-    let described = LocalApiserver::find(host_root).and_then(|found| found.address(known));
+pub fn find_local(host: &Host, known: &[SocketAddr]) -> Option<SocketAddr> {
+    let described = LocalApiserver::find(host).and_then(|found| found.address(known));
     described.or_else(|| like(known))
 }
 
@@ -129,8 +131,12 @@ mod tests {
         let pod = |port| {
             format!("spec: {{containers: [{{command: [kube-apiserver, --secure-port={port}]}}]}}")
         };
+        let host = Host {
+            root: root.path().into(),
+            mirror: None,
+        };
         let claimed = || {
-            let apiserver = LocalApiserver::find(root.path()).unwrap();
+            let apiserver = LocalApiserver::find(&host).unwrap();
             let mut ports = 1..=3;
             ports.find(|&port| apiserver.claims((Ipv4Addr::LOCALHOST, port).into()))
         };

@@ -15,13 +15,13 @@ const SANDBOX: &str = "pause";
 const MOST_PODS_FOLLOWED: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Client {
+pub struct FoundClient {
     /// `None` where the kernel does not tell.
     pub owner: Option<Owner>,
     pub remote: SocketAddr,
 }
 
-impl Client {
+impl FoundClient {
     pub fn is(&self, program: &str) -> bool {
         self.owner.as_ref().is_some_and(|owner| owner.is(program))
     }
@@ -38,7 +38,7 @@ pub struct ClientFinder {
 
 impl ClientFinder {
     /// Those in the host's network namespace, but for kube-lifeline itself.
-    pub fn on_host(&mut self, servers: &BTreeSet<SocketAddr>) -> BTreeSet<Client> {
+    pub fn on_host(&mut self, servers: &BTreeSet<SocketAddr>) -> BTreeSet<FoundClient> {
         let own_user = Some(rustix::process::geteuid()).filter(|user| !user.is_root());
         let mut sockets = BTreeSet::new();
         for port in BTreeSet::from_iter(servers.iter().map(SocketAddr::port)) {
@@ -60,7 +60,7 @@ impl ClientFinder {
             };
             self.owners.entry(cgroup).or_insert_with(find).clone()
         };
-        let clients = sockets.into_iter().map(|(cgroup, remote)| Client {
+        let clients = sockets.into_iter().map(|(cgroup, remote)| FoundClient {
             owner: cgroup.and_then(&mut owner_of),
             remote,
         });
@@ -75,7 +75,7 @@ impl ClientFinder {
         &mut self,
         servers: &BTreeSet<SocketAddr>,
         budget: Duration,
-    ) -> BTreeSet<Client> {
+    ) -> BTreeSet<FoundClient> {
         let pods = pods();
         let followed = std::mem::take(&mut self.pods_found);
         let mut clients = BTreeSet::new();
@@ -86,7 +86,7 @@ impl ClientFinder {
             let sockets = sockets::tcp_sockets_beside(owner.pid.unwrap_or_default());
             for socket in sockets.iter().filter(|each| servers.contains(&each.remote)) {
                 let (owner, remote) = (Some(owner.clone()), socket.remote);
-                clients.insert(Client { owner, remote });
+                clients.insert(FoundClient { owner, remote });
                 self.pods_found.insert(namespace);
             }
         };

@@ -6,8 +6,9 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
 use std::time::Duration;
 
-use lifeline_client::{Problem, tcp};
+use lifeline_client::tcp;
 use lifeline_fence::Fault;
+use lifeline_problem::Problem;
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
@@ -26,17 +27,17 @@ const USE_THE_RELAY: &str =
 /// Shows any other proxy on the node that a fence is at work. It is an abstract socket, which so
 /// goes with its process. Nothing is ever read from it.
 #[derive(Default)]
-pub struct Beacon(Option<UnixDatagram>);
+pub struct FencingMarker(Option<UnixDatagram>);
 
-impl Beacon {
-    /// It has no effect while another proxy's is lit, so call it again from time to time.
+impl FencingMarker {
+    /// It has no effect while another proxy's exists, so call it again from time to time.
     pub fn set(&mut self, is_fencing: bool) {
-        let light = || UnixDatagram::bind_addr(&Beacon::address().ok()?).ok();
-        self.0 = is_fencing.then(|| self.0.take().or_else(light)).flatten();
+        let bind = || UnixDatagram::bind_addr(&FencingMarker::address().ok()?).ok();
+        self.0 = is_fencing.then(|| self.0.take().or_else(bind)).flatten();
     }
 
-    pub fn is_lit() -> bool {
-        let reach = || UnixDatagram::unbound()?.connect_addr(&Beacon::address()?);
+    pub fn exists() -> bool {
+        let reach = || UnixDatagram::unbound()?.connect_addr(&FencingMarker::address()?);
         reach().is_ok()
     }
 

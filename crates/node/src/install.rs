@@ -15,7 +15,7 @@ mod undo;
 
 pub use disk::read_exactly;
 pub use join::{before_kubelet, join_server};
-pub use plan::{Plan, Route, Wanted, check_listeners};
+pub use plan::{KubeletRoute, Plan, WantedInstall, check_listeners};
 pub use record::Record;
 pub use sign_in::working_name;
 pub use systemd::{lock, proxy_is_active, restart_mirror, restart_service, service_pid};

@@ -3,9 +3,11 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use lifeline_client::Kubeconfig;
 use lifeline_client::forward_proxy::{self, Environment};
 use lifeline_client::names::Upstream;
-use lifeline_client::{Kubeconfig, Problem, file};
+use lifeline_files::file;
+use lifeline_problem::Problem;
 
 use crate::proc;
 use crate::sockets::{self, Process};

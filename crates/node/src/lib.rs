@@ -3,6 +3,7 @@
 
 mod apiserver;
 mod clients;
+pub mod conntrack;
 mod fact;
 pub mod fence;
 pub mod install;
@@ -16,7 +17,7 @@ pub mod sockets;
 mod systemctl;
 
 pub use apiserver::{LocalApiserver, find_local};
-pub use clients::{Client, ClientFinder};
+pub use clients::{ClientFinder, FoundClient};
 pub use kubelet::Kubelet;
 pub use owner::Owner;
 pub use sock_diag::{SocketOwner, owner_of, until_next_try};

@@ -1,4 +1,4 @@
-//! Keeps the folder of [`lifeline_client::mirror`] up to date. It never touches the network.
+//! Keeps the folder of [`Host::mirror`] up to date. It never touches the network.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -7,10 +7,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use lifeline_client::file::{self, Stamps};
-use lifeline_client::mirror::{self, place_in};
 use lifeline_client::names::HOST_FILES;
 use lifeline_client::{Kubeconfig, USUAL_PATHS};
+use lifeline_files::{Host, Stamps, file, place_in};
 
 use crate::apiserver::{self, LocalApiserver};
 use crate::fact;
@@ -28,7 +27,8 @@ const ENTERABLE_BY_ALL: u32 = 0o001;
 /// What the config says to copy.
 pub struct Sources {
     pub kubeconfig: Option<PathBuf>,
-    pub host_root: PathBuf,
+    /// It has no mirror of its own.
+    pub host: Host,
 }
 
 pub struct Mirror {
@@ -55,15 +55,15 @@ impl Originals {
         }
     }
 
-    fn add_kubeconfig(&mut self, given: Option<&Path>) {
+    fn add_kubeconfig(&mut self, given: Option<&Path>, host: &Host) {
         for candidate in USUAL_PATHS.map(Path::new).into_iter().chain(given) {
             self.stamps.add(candidate);
         }
-        let Ok(path) = Kubeconfig::locate(given) else {
+        let Ok(path) = Kubeconfig::locate(given, host) else {
             return;
         };
         self.add(&path, &path);
-        for named in Kubeconfig::load(Some(&path))
+        for named in Kubeconfig::load(Some(&path), host)
             .iter()
             .flat_map(Kubeconfig::files)
         {
@@ -95,25 +95,25 @@ impl Mirror {
         if !is_public(&self.config) {
             originals.add(&self.config, &self.config);
         }
-        originals.add_kubeconfig(sources.kubeconfig.as_deref());
-        let root = &sources.host_root;
+        let (host, root) = (&sources.host, &sources.host.root);
+        originals.add_kubeconfig(sources.kubeconfig.as_deref(), host);
         // In a container. On the host, the proxy reads these itself.
         if root != Path::new("/") {
             for path in HOST_FILES {
-                originals.add(&file::under(root, path), &place_in(root, path.as_ref()));
+                originals.add(&host.under_root(path), &place_in(root, path.as_ref()));
             }
         }
-        let behind_facts = apiserver::manifest_folders(root)
+        let behind_facts = apiserver::manifest_folders(host)
             .into_iter()
-            .chain(apiserver::manifests(root))
+            .chain(apiserver::manifests(host))
             .chain([Record::path()]);
         behind_facts.for_each(|path| originals.stamps.add(&path));
 
         self.replace_copies(originals.contents)?;
-        let installed = serde_json::to_vec(&Record::installed_listener())?;
+        let installed = serde_json::to_vec(&Record::installed_listener(host))?;
         self.write(fact::INSTALLED.as_ref(), &installed)?;
         // Last, since it shows the proxy that all is there.
-        let apiserver = serde_json::to_vec(&LocalApiserver::find(root))?;
+        let apiserver = serde_json::to_vec(&LocalApiserver::find(host))?;
         self.write(fact::APISERVER.as_ref(), &apiserver)?;
         self.stamps = Some(originals.stamps);
         Ok(())
@@ -156,8 +156,8 @@ fn is_public(path: &Path) -> bool {
 }
 
 /// Gives the mirror a moment to fill, if this process reads one. The proxy can start without.
-pub fn wait_until_filled() {
-    let Some(folder) = mirror::folder() else {
+pub fn wait_until_filled(host: &Host) {
+    let Some(folder) = &host.mirror else {
         return;
     };
     let start = Instant::now();

@@ -7,7 +7,7 @@ use std::fs;
 use std::os::unix::fs::DirEntryExt;
 use std::path::PathBuf;
 
-use lifeline_client::plain;
+use lifeline_problem::plain;
 
 use crate::proc;
 

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
-use std::path::Path;
 
-use lifeline_client::Problem;
+use lifeline_files::Host;
+use lifeline_problem::Problem;
 use socket2::{Domain, Socket, Type};
 
 use crate::apiserver::LocalApiserver;
@@ -96,10 +96,9 @@ fn overlap(one: SocketAddr, other: SocketAddr) -> bool {
 }
 
 /// An apiserver that finds its port taken exits, so its claim counts even while it is down. A
-/// manifest that is in doubt claims nothing.
-pub fn check_unclaimed(address: SocketAddr, host_root: &Path) -> Result<(), Problem> {
-    let Some(apiserver) = LocalApiserver::find(host_root).filter(|found| found.claims(address))
-    else {
+/// manifest that is unclear claims nothing.
+pub fn check_unclaimed(address: SocketAddr, host: &Host) -> Result<(), Problem> {
+    let Some(apiserver) = LocalApiserver::find(host).filter(|found| found.claims(address)) else {
         return Ok(());
     };
     let manifest = apiserver.manifest.display();
@@ -119,28 +118,28 @@ pub enum UsualPort {
     Claimed(String),
     Held(SocketAddr),
     LeftFree(String),
-    InDoubt,
+    Unclear,
     NoApiserver,
 }
 
 impl UsualPort {
-    pub fn survey(host_root: &Path) -> UsualPort {
+    pub fn survey(host: &Host) -> UsualPort {
         let running = Holder::of(LISTEN).filter(|holder| holder.program() == Program::Apiserver);
-        match (LocalApiserver::find(host_root), running) {
+        match (LocalApiserver::find(host), running) {
             (Some(apiserver), _) if apiserver.claims(LISTEN) => {
                 UsualPort::Claimed(apiserver.binds().unwrap_or_default())
             }
             (_, Some(holder)) => UsualPort::Held(holder.address),
             (Some(apiserver), None) => apiserver
                 .binds()
-                .map_or(UsualPort::InDoubt, UsualPort::LeftFree),
+                .map_or(UsualPort::Unclear, UsualPort::LeftFree),
             (None, None) => UsualPort::NoApiserver,
         }
     }
 
     pub fn address_for_proxy(&self) -> SocketAddr {
         match self {
-            UsualPort::Claimed(_) | UsualPort::Held(_) | UsualPort::InDoubt => LISTEN_ELSEWHERE,
+            UsualPort::Claimed(_) | UsualPort::Held(_) | UsualPort::Unclear => LISTEN_ELSEWHERE,
             UsualPort::LeftFree(_) | UsualPort::NoApiserver => LISTEN,
         }
     }
@@ -152,7 +151,7 @@ impl fmt::Display for UsualPort {
             UsualPort::Claimed(address) => write!(f, "this host's apiserver claims {address}"),
             UsualPort::Held(address) => write!(f, "this host's apiserver holds {address}"),
             UsualPort::LeftFree(address) => write!(f, "this host's apiserver binds only {address}"),
-            UsualPort::InDoubt => f.write_str("this host's apiserver may claim any port"),
+            UsualPort::Unclear => f.write_str("this host's apiserver may claim any port"),
             UsualPort::NoApiserver => f.write_str("this host has no apiserver"),
         }
     }

@@ -1,7 +1,7 @@
 //! Makes sense of what `/proc` and the cgroup files say. Any user can choose a process's name and
 //! its command line.
 
-use lifeline_client::plain;
+use lifeline_problem::plain;
 
 /// From the bytes of `/proc/PID/comm`.
 pub(crate) fn program_name(comm: &[u8]) -> String {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use lifeline_client::plain;
+use lifeline_problem::plain;
 use procfs::net::TcpState;
 use procfs::process::FDTarget;
 

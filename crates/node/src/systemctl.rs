@@ -2,7 +2,7 @@
 
 use std::process::{Command, Stdio};
 
-use lifeline_client::{OrProblem, Problem};
+use lifeline_problem::{OrProblem, Problem};
 
 pub(crate) const KUBELET: &str = "kubelet.service";
 
@@ -31,10 +31,10 @@ fn output(args: &[&str]) -> Result<String, Problem> {
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into());
     }
-    let said = String::from_utf8_lossy(&output.stderr);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     let help = match args {
         [_verb, .., unit] => format!("see `journalctl -u {unit}`"),
         _ => "see `journalctl`".into(),
     };
-    Err(Problem::new(said.lines().next().unwrap_or_default(), help).about(what))
+    Err(Problem::new(stderr.lines().next().unwrap_or_default(), help).about(what))
 }

@@ -4,14 +4,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::event::ConnectionId;
-use crate::evidence::Evidence;
-use crate::fence::FenceOrders;
 use crate::probe::Probe;
 use crate::routes::Routes;
 use crate::settings::Keepalive;
 use crate::source::Source;
 use crate::time::Time;
-use crate::verdict::{Cause, Verdict};
+use crate::verdict::{Cause, Evidence, Verdict};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
@@ -20,7 +18,7 @@ pub enum Action {
         source: Source,
         via: Option<SocketAddr>,
     },
-    /// Answer with `Event::Probed`. It cancels the backend's probe of the same kind.
+    /// Answer with `Event::Probed`.
     Probe {
         backend: SocketAddr,
         probe: Probe,
@@ -67,6 +65,24 @@ pub enum Manner {
     Reset,
     /// Cut at a quiet moment.
     Drained,
+}
+
+/// All that the fence is to do. While all is well, that is nothing.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FenceOrders {
+    /// Every flow that leads to one of these is reset.
+    pub rejected: Vec<Rejection>,
+    /// Where new connections to the `kubernetes` Service go, in place of kube-proxy's choice.
+    pub detour: Option<SocketAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rejection {
+    pub backend: SocketAddr,
+    pub cause: Cause,
+    pub witness: SocketAddr,
+    /// How long after the first suspicion it began.
+    pub after: Duration,
 }
 
 /// A change that an operator should be able to read about.

@@ -1,30 +1,36 @@
-//! One backend as a whole: a read-only join of what each concern knows of it.
+//! One backend as a whole: a read-only join of what each concern knows of it, for one moment.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::checks::{Checks, State, Waits};
-use crate::evidence::{AdmissionFault, Evidence};
+use crate::assess::Assessment;
+use crate::failure::ConnectFailure;
 use crate::membership::Member;
+use crate::observations::Observations;
 use crate::routes::{Route, Tier};
+use crate::rules::Rule;
 use crate::settings::Settings;
 use crate::source::Source;
-use crate::time::Time;
-use crate::verdict::Verdict;
+use crate::time::{Deadlines, Time, secs};
+use crate::verdict::{Evidence, Verdict};
+
+/// Longer than an apiserver takes to restart, during which clients are better off waiting.
+const DOWN_AFTER: Duration = secs(10);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Backend<'a> {
     pub(crate) member: &'a Member,
-    pub(crate) checks: &'a Checks,
-    /// Relayed ones, or behind the fence.
-    pub(crate) has_clients: bool,
-    pub(crate) waits: Waits,
-    /// What is wrong with its certificate under a name that clients use.
-    pub(crate) name_fault: Option<AdmissionFault>,
+    pub(crate) seen: &'a Observations,
+    /// It takes no account of discovery, so its verdict is never `Retired`.
+    pub(crate) assessment: Assessment,
+    pub(crate) probation_ends: Option<Time>,
+    pub(crate) has_relayed_clients: bool,
+    /// Whether it is taken to have clients that the fence could free.
+    pub(crate) has_pods: bool,
     /// Whether `prefer: nearest` is set, and it is among the nearest.
-    pub(crate) near: bool,
-    /// Whether a SYN probe is still without any answer, as from a witness that has died too.
-    pub(crate) silent: bool,
+    pub(crate) is_near: bool,
+    /// Whether a client has just failed here, and the handshake that settles it is on its way.
+    pub(crate) has_failed_a_client: bool,
 }
 
 /// One backend, for display.
@@ -45,8 +51,8 @@ impl Backend<'_> {
         self.member.address
     }
 
-    pub(crate) fn state(&self) -> &State {
-        self.checks.health.state()
+    pub(crate) fn has_clients(&self) -> bool {
+        self.has_relayed_clients || self.has_pods
     }
 
     pub(crate) fn is_retired(&self) -> bool {
@@ -54,133 +60,85 @@ impl Backend<'_> {
     }
 
     pub(crate) fn is_preferred(&self) -> bool {
-        self.member.preferred || self.near
+        self.member.preferred || self.is_near
     }
 
-    fn admission_fault(&self) -> Option<&AdmissionFault> {
-        let own = self.checks.admission.fault().map(|(fault, _)| fault);
-        own.or(self.name_fault.as_ref())
+    /// The rule for its assessment.
+    pub(crate) fn rule(&self) -> Rule {
+        Rule::of(self.assessment.verdict, &self.assessment.evidence)
     }
 
     /// Whether it serves the connections that it has, and takes new ones.
-    fn works(&self) -> bool {
-        self.checks.health.is_good() && self.admission_fault().is_none()
+    pub(crate) fn works(&self) -> bool {
+        self.rule().tier.is_usable()
+    }
+
+    pub(crate) fn has_fault(&self) -> bool {
+        self.rule().tier > Tier::Unprobed
+    }
+
+    pub(crate) fn fails_new_connections(&self) -> bool {
+        matches!(self.assessment.evidence, Evidence::NewConnections(_))
+    }
+
+    /// Whether the kept connection is served, whatever becomes of new ones.
+    pub(crate) fn serves_open_connections(&self) -> bool {
+        self.works() || (self.fails_new_connections() && self.seen.trouble_since.is_none())
     }
 
     pub(crate) fn is_usable(&self) -> bool {
         self.works() && !self.is_retired()
     }
 
-    fn is_on_probation(&self) -> bool {
-        self.checks.health.record.probation.is_some()
-    }
-
     /// Usable, past any probation, and with no failure since its last pass.
     pub(crate) fn is_settled(&self) -> bool {
-        self.is_usable() && !self.is_on_probation() && self.checks.health.is_untroubled()
+        self.is_usable() && self.probation_ends.is_none() && self.seen.trouble_since.is_none()
     }
 
-    /// Whether it works, has a clean record, and has passed a probe that was sent at `mark` or
-    /// later.
-    pub(crate) fn vouches(&self, mark: Time, now: Time) -> bool {
-        let record = &self.checks.health.record;
-        self.works() && record.is_clean(now) && record.has_passed_since(mark)
+    /// Whether clients may be moved to it: it works, and has done so for a while.
+    pub(crate) fn is_trusted(&self, now: Time) -> bool {
+        self.works() && self.seen.has_clean_record(now) && self.seen.readyz.last_pass.is_some()
     }
 
-    fn judgement(&self) -> (Verdict, Evidence) {
-        let health = &self.checks.health;
-        let has_no_verdict = health.is_good() || *health.state() == State::Unprobed;
-        let Some(fault) = self.admission_fault().filter(|_| has_no_verdict) else {
-            if has_no_verdict && self.is_retired() {
-                return (Verdict::Retired, Evidence::OutOfDiscovery);
-            }
-            return (health.state().verdict(), health.state().evidence());
+    /// The verdict to show and to route by, in which discovery has its part.
+    pub(crate) fn verdict_and_evidence(&self) -> (Verdict, &Evidence) {
+        if self.is_retired() && !self.has_fault() {
+            (Verdict::Retired, &Evidence::OutOfDiscovery)
+        } else {
+            (self.assessment.verdict, &self.assessment.evidence)
+        }
+    }
+
+    pub(crate) fn route(&self, settings: &Settings, deadlines: &mut Deadlines) -> Route {
+        let (verdict, evidence) = self.verdict_and_evidence();
+        let tier = match Rule::of(verdict, evidence).tier {
+            Tier::Steady if self.probation_ends.is_some() => Tier::Recovering,
+            Tier::Steady if self.member.balancer && settings.discover_endpoints => Tier::Standby,
+            tier => tier,
         };
-        let since = self.checks.admission.fault().map(|(_, since)| since);
-        let verdict = match fault {
-            AdmissionFault::Certificate(_) | AdmissionFault::Name(..) => Verdict::Foreign,
-            // That is what a refusal nearly always means, until the kept connection says otherwise.
-            AdmissionFault::Refused if health.record.passed < since => Verdict::ShuttingDown,
-            _ => Verdict::NotAccepting,
-        };
-        (verdict, Evidence::Admission(fault.clone()))
-    }
-
-    pub(crate) fn verdict(&self) -> Verdict {
-        self.judgement().0
-    }
-
-    pub(crate) fn evidence(&self) -> Evidence {
-        self.judgement().1
-    }
-
-    pub(crate) fn route(&self, settings: &Settings) -> Route {
-        let stands_by = self.member.balancer && settings.discover_endpoints;
-        let tier = match self.verdict() {
-            Verdict::Unknown if *self.state() == State::Unprobed => Tier::Unprobed,
-            Verdict::Ready | Verdict::Unknown if self.is_on_probation() => Tier::Recovering,
-            Verdict::Ready | Verdict::Unknown if stands_by => Tier::Standby,
-            Verdict::Ready | Verdict::Unknown => Tier::Steady,
-            Verdict::Retired => Tier::Retired,
-            Verdict::Slow => Tier::Slow,
-            Verdict::ShuttingDown => Tier::ShuttingDown,
-            Verdict::NotReady | Verdict::OddAnswer | Verdict::RejectsNode => Tier::NotReady,
-            Verdict::Foreign => Tier::Foreign,
-            Verdict::Frozen | Verdict::MtuBlackhole | Verdict::NotAccepting => Tier::Frozen,
-            Verdict::Unreachable | Verdict::Unroutable => Tier::Unreachable,
+        let is_down = match self.seen.new_connections.failure {
+            Some((ConnectFailure::Refused, since)) => deadlines.has_come(since + DOWN_AFTER),
+            // It must not keep clients waiting when all of the other family refuse.
+            _ => verdict == Verdict::Unroutable,
         };
         Route {
             preferred: self.is_preferred(),
-            in_doubt: self.silent || self.checks.admission.is_in_doubt(),
-            ..Route::new(self.address(), tier, self.waits.round_trip)
+            suspected: self.seen.kernel.awaits_syn_ack || self.has_failed_a_client,
+            is_down,
+            ..Route::new(self.address(), tier, self.seen.round_trip)
         }
     }
 
     pub(crate) fn view(&self) -> BackendView {
-        let (verdict, evidence) = self.judgement();
+        let (verdict, evidence) = self.verdict_and_evidence();
         BackendView {
             address: self.address(),
             verdict,
-            evidence,
+            evidence: evidence.clone(),
             usable: self.is_usable(),
-            recovering: self.is_usable() && self.is_on_probation(),
+            recovering: self.is_usable() && self.probation_ends.is_some(),
             sources: self.member.sources.clone(),
-            round_trip: self.waits.round_trip.known(),
-        }
-    }
-}
-
-/// Owns what a [`Backend`] borrows, so that a concern can be tested without a pool.
-#[cfg(test)]
-pub(crate) struct TestBackend {
-    pub(crate) member: Member,
-    pub(crate) checks: Checks,
-    pub(crate) connections: usize,
-}
-
-#[cfg(test)]
-impl TestBackend {
-    /// It passed a probe at second 0.
-    pub(crate) fn ready(number: u16, connections: usize) -> TestBackend {
-        let member = Member::new(crate::test_address(number), 0, vec![Source::Endpoints]);
-        let mut checks = Checks::default();
-        checks.health.probe_at(0, crate::event::Outcome::Ready);
-        TestBackend {
-            member,
-            checks,
-            connections,
-        }
-    }
-
-    pub(crate) fn get(&self) -> Backend<'_> {
-        Backend {
-            member: &self.member,
-            checks: &self.checks,
-            has_clients: self.connections > 0,
-            waits: Waits::on_a_lan(),
-            name_fault: None,
-            near: false,
-            silent: false,
+            round_trip: self.seen.round_trip.known(),
         }
     }
 }

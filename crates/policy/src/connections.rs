@@ -52,9 +52,12 @@ impl Connections {
         self.counts.get(&backend).copied().unwrap_or(0)
     }
 
-    /// Relayed ones, or behind the fence.
+    pub(crate) fn has_pods(&self, backend: SocketAddr) -> bool {
+        self.behind_fence.contains(&backend)
+    }
+
     pub(crate) fn has_clients(&self, backend: SocketAddr) -> bool {
-        self.counts.contains_key(&backend) || self.behind_fence.contains(&backend)
+        self.count(backend) > 0 || self.has_pods(backend)
     }
 
     /// Says whether that is a change.
@@ -234,6 +237,8 @@ mod tests {
         suspect_after: ms(250),
         round_trip: ms(0),
         last_unreachable: None,
+        dead_after_retries: 4,
+        is_lossy: false,
     };
 
     fn with_one() -> Connections {

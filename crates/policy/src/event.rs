@@ -4,8 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::client::is_rejection;
-use crate::evidence::{CertificateFault, ProbeFailure};
-use crate::probe::Probe;
+use crate::probe::{Outcome, Probe, SynOutcome};
 use crate::source::{Answer, Source};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,8 +50,6 @@ pub struct ProbeCredentials {
 #[derive(Clone, Debug)]
 pub struct HandshakeEnd {
     pub backend: SocketAddr,
-    /// The name that the client asked for, or else the address that it dialled.
-    pub name: Box<str>,
     /// How many bytes the client sent after its ClientHello.
     pub bytes_sent: u64,
 }
@@ -63,32 +60,4 @@ impl HandshakeEnd {
     pub fn is_failure(bytes_sent: u64, answered: bool) -> bool {
         is_rejection(bytes_sent) || !answered
     }
-}
-
-/// How a probe ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// It passed.
-    Ready,
-    /// An answer that says nothing of readiness, such as 401 or 403.
-    Denied(u16),
-    Failed(ProbeFailure),
-    /// `shutdown` is the only failing check.
-    ShuttingDown,
-    Refused,
-    /// The certificate did not verify.
-    Foreign(CertificateFault),
-    /// It timed out, or found no route.
-    Unanswered,
-    /// It could not be sent, or its connection closed under it. That says nothing about the
-    /// backend.
-    NotSent,
-}
-
-/// How a SYN probe, a bare TCP handshake, ended. One that gets no answer is not reported.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SynOutcome {
-    Accepted { took: Duration },
-    Refused,
-    NotSent,
 }

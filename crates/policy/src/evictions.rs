@@ -5,21 +5,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::backend::Backend;
-use crate::checks::State;
+use crate::rules::{EvictionRule, Pace, Pods, Rule, WitnessRule};
 use crate::settings::Settings;
-use crate::time::{Time, ms, secs};
-use crate::verdict::{Cause, Verdict};
+use crate::time::{Deadlines, Time, secs};
+use crate::verdict::{Cause, Evidence, Verdict};
+use crate::witness::{Witness, find_witness, is_same_master, readyz_counts_from};
 
-/// An apiserver's etcd check can be 2 s stale, so an earlier pass may date from before a stall
-/// that hits them all.
-const WITNESS_AFTER: Duration = secs(3);
-/// An unanswered PING is not etcd's doing, so its witness need not wait for that.
-const WITNESS_AFTER_PING: Duration = ms(1500);
-/// Candidates are probed every second; a pass older than this is from before they were.
-const WITNESS_FRESH: Duration = secs(2);
-/// What is left of the promised 8 s after 3 s of stale passes, one gap between probes, and the wait
-/// for a witness.
-const NOT_READY_DRAIN: Duration = ms(800);
 const ONE_EVICTION_IN: Duration = secs(60);
 const SECOND_EVICTION_EVIDENCE: Duration = secs(15);
 
@@ -32,6 +23,20 @@ pub(crate) struct Eviction {
     pub(crate) since: Time,
     /// How long the drain may take. Zero is a reset.
     pub(crate) span: Duration,
+    /// Whether it counts towards the limit of one a minute.
+    is_limited: bool,
+}
+
+impl Eviction {
+    pub(crate) fn of_dead_flow(witness: SocketAddr, since: Time) -> Eviction {
+        Eviction {
+            cause: Cause::DeadFlow,
+            witness,
+            since,
+            span: Duration::ZERO,
+            is_limited: false,
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -46,11 +51,8 @@ pub(crate) struct Evictions {
 #[derive(Clone, Copy, Debug)]
 struct LimitedCut {
     at: Time,
+    backend: SocketAddr,
     trouble_since: Time,
-}
-
-fn is_limited(cause: Cause) -> bool {
-    matches!(cause, Cause::Frozen | Cause::NotReady | Cause::MtuBlackhole)
 }
 
 impl Evictions {
@@ -70,6 +72,7 @@ impl Evictions {
             witness: backend,
             since,
             span: end - now,
+            is_limited: false,
         });
         let both = self.of(backend).into_iter().chain(exit);
         both.min_by_key(|eviction| (eviction.cause == Cause::Rebalance, eviction.span))
@@ -84,17 +87,16 @@ impl Evictions {
         home: Option<SocketAddr>,
         settings: &Settings,
         now: Time,
+        deadlines: &mut Deadlines,
     ) -> Vec<(SocketAddr, Option<Eviction>)> {
         let home = backends
             .iter()
             .find(|backend| Some(backend.address()) == home);
         let mut decided = BTreeMap::new();
         let mut changed = Vec::new();
-        for backend in backends.iter().filter(|backend| backend.has_clients) {
+        for backend in backends.iter().filter(|backend| backend.has_clients()) {
             let wanted = match grounds(backend) {
-                Some((cause, since)) => {
-                    self.for_fault(backend, backends, (cause, since), settings, now)
-                }
+                Some(rule) => self.for_fault(backend, backends, rule, settings, now, deadlines),
                 None => {
                     home.and_then(|home| self.by_preference(backend, home, backends, settings, now))
                 }
@@ -112,11 +114,12 @@ impl Evictions {
         changed
     }
 
-    /// A connection has been cut for `eviction`.
-    pub(crate) fn carried_out(&mut self, eviction: Eviction, now: Time) {
-        if is_limited(eviction.cause) {
+    /// A connection to `backend` has been cut for `eviction`.
+    pub(crate) fn carried_out(&mut self, backend: SocketAddr, eviction: Eviction, now: Time) {
+        if eviction.is_limited {
             self.last_limited = Some(LimitedCut {
                 at: now,
+                backend,
                 trouble_since: eviction.since,
             });
         }
@@ -126,48 +129,57 @@ impl Evictions {
         &self,
         suspect: &Backend<'_>,
         backends: &[Backend<'_>],
-        (cause, since): (Cause, Time),
+        rule: EvictionRule,
         settings: &Settings,
         now: Time,
+        deadlines: &mut Deadlines,
     ) -> Option<Eviction> {
-        let mark = if cause == Cause::Retired {
-            since
-        } else {
-            since + witness_after(suspect)
+        let is_draining = self
+            .of(suspect.address())
+            .is_some_and(|current| current.cause == rule.cause && !current.span.is_zero());
+        let witness = match find_witness(rule.witness, suspect, backends, now, deadlines) {
+            Witness::Confirmed(witness) => witness,
+            Witness::Unconfirmed(witness) if is_draining => witness,
+            Witness::Unconfirmed(_) | Witness::None => return None,
         };
-        let witness = match suspect.checks.reads.witness(&suspect.waits) {
-            Some((witness, last_chance)) if *suspect.state() == State::NoEtcd => {
-                let takes_clients = |other: &Backend<'_>| {
-                    other.address() == witness && other.vouches(Time::default(), now)
-                };
-                Some(witness)
-                    .filter(|_| now >= last_chance && backends.iter().any(takes_clients))?
+        let since = match suspect.member.retired_at {
+            Some(retired_at) if rule.cause == Cause::Retired => retired_at,
+            _ => suspect.assessment.since,
+        };
+        let mut pace = rule.pace;
+        if rule.is_limited && self.follows_another(suspect, backends, now) {
+            if !deadlines.has_come(since + SECOND_EVICTION_EVIDENCE) {
+                return None;
             }
-            _ => witness_by_readyz(suspect, backends, cause, mark, now)?,
-        };
-
-        let follows_another = self
-            .last_limited
-            .is_some_and(|last| last.trouble_since != since && now - last.at < ONE_EVICTION_IN);
-        let span = match cause {
-            _ if is_limited(cause) && follows_another => {
-                if now - since < SECOND_EVICTION_EVIDENCE {
-                    return None;
-                }
-                settings.timings.drain
-            }
-            // No reply is on its way that a drain could wait for.
-            Cause::Frozen | Cause::MtuBlackhole => Duration::ZERO,
-            Cause::NotReady if *suspect.state() == State::NoEtcd => Duration::ZERO,
-            Cause::NotReady | Cause::RejectsNode => NOT_READY_DRAIN,
-            _ => settings.timings.drain,
-        };
+            pace = Pace::Drain;
+        }
         Some(Eviction {
-            cause,
+            cause: rule.cause,
             witness,
             since,
-            span,
+            span: match pace {
+                Pace::Reset => Duration::ZERO,
+                Pace::DrainWithin(span) => span,
+                Pace::Drain => settings.timings.drain,
+            },
+            is_limited: rule.is_limited,
         })
+    }
+
+    /// Whether a limited cut within the last minute was for some other trouble than the suspect's.
+    fn follows_another(&self, suspect: &Backend<'_>, backends: &[Backend<'_>], now: Time) -> bool {
+        let Some(last) = self.last_limited else {
+            return false;
+        };
+        if now - last.at >= ONE_EVICTION_IN {
+            return false;
+        }
+        if last.backend == suspect.address() {
+            return last.trouble_since != suspect.assessment.since;
+        }
+        let all = || backends.iter().map(|each| (each.address(), each.seen));
+        let own = (suspect.address(), suspect.seen);
+        !all().any(|other| other.0 == last.backend && is_same_master(own, other, all(), now))
     }
 
     /// A move that no fault calls for: back to the preferred backend, or back home.
@@ -180,17 +192,17 @@ impl Evictions {
         now: Time,
     ) -> Option<Eviction> {
         // Its connections work, and one that was cut could not come back.
-        if !backend.is_usable() && backend.checks.health.is_good() {
+        if backend.fails_new_connections() {
             return None;
         }
         let (cause, span) = if home.is_preferred() && !backend.is_preferred() {
-            let steady = home.is_settled() && home.vouches(Time::default(), now);
+            let steady = home.is_settled() && home.is_trusted(now);
             steady.then_some((Cause::Preferred, settings.timings.drain))?
         } else {
             let span = settings.rebalance?;
             let mut routed = backends
                 .iter()
-                .filter(|backend| *backend.state() != State::Unroutable);
+                .filter(|backend| backend.assessment.verdict != Verdict::Unroutable);
             let all_settled = routed.all(Backend::is_settled);
             all_settled.then_some((Cause::Rebalance, span))?
         };
@@ -203,102 +215,44 @@ impl Evictions {
             witness: home.address(),
             since,
             span,
+            is_limited: false,
         })
     }
 }
 
-/// A backend that has passed `/readyz` since `mark`, while the suspect's trouble has gone on.
-fn witness_by_readyz(
-    suspect: &Backend<'_>,
-    backends: &[Backend<'_>],
-    cause: Cause,
-    mark: Time,
-    now: Time,
-) -> Option<SocketAddr> {
-    // The suspect is checked again too: it may be recovering from the witness's own stall.
-    let may_pass = is_limited(cause) || cause == Cause::RejectsNode;
-    if may_pass && !suspect.checks.health.record.is_troubled_after(mark) {
-        return None;
-    }
-    let is_witness = |other: &&Backend<'_>| {
-        let is_better = match cause {
-            // One that only denies our probes may be just as unready.
-            Cause::NotReady | Cause::RejectsNode => *other.state() == State::Ready,
-            Cause::Retired => !other.is_retired(),
-            _ => true,
-        };
-        let fresh_from = now.before(WITNESS_FRESH + other.waits.round_trip.exchange());
-        other.address() != suspect.address()
-            && is_better
-            && other.vouches(mark.max(fresh_from), now)
-    };
-    backends.iter().find(is_witness).map(Backend::address)
-}
-
-fn witness_after(suspect: &Backend<'_>) -> Duration {
-    match suspect.checks.pulse.late_since() {
-        Some(_) => WITNESS_AFTER_PING,
-        None => WITNESS_AFTER,
-    }
-}
-
-/// The fault that calls for moving this backend's connections, and since when.
-fn grounds(backend: &Backend<'_>) -> Option<(Cause, Time)> {
-    let cause = match backend.state().verdict() {
-        // The probe may have met another apiserver than the clients did.
-        _ if backend.member.balancer => None,
-        Verdict::Frozen => Some(Cause::Frozen),
-        Verdict::NotReady => Some(Cause::NotReady),
-        Verdict::ShuttingDown => Some(Cause::ShuttingDown),
-        Verdict::MtuBlackhole => Some(Cause::MtuBlackhole),
-        Verdict::RejectsNode => Some(Cause::RejectsNode),
+/// The rule by which this backend's connections must move, if they must.
+fn grounds(backend: &Backend<'_>) -> Option<EvictionRule> {
+    // Any probe but a SYN may have met another apiserver than the clients did.
+    let is_about_clients =
+        |rule: &EvictionRule| !backend.member.balancer || rule.witness == WitnessRule::AcceptsSyns;
+    match backend.rule().relay {
+        Some(rule) if is_about_clients(&rule) => Some(rule),
+        _ if backend.is_retired() => Rule::of(Verdict::Retired, &Evidence::OutOfDiscovery).relay,
         _ => None,
-    };
-    let retired = backend.member.retired_at.map(|at| (Cause::Retired, at));
-    cause
-        .zip(backend.checks.health.record.trouble_since)
-        .or(retired)
-}
-
-/// If a witness may soon be needed against this backend, the time from which a probe can make one.
-pub(crate) fn witness_mark(backend: &Backend<'_>) -> Option<Time> {
-    if !backend.has_clients {
-        return None;
-    }
-    let never_cuts = matches!(
-        backend.state().verdict(),
-        Verdict::Foreign | Verdict::OddAnswer
-    );
-    match backend.checks.health.record.trouble_since {
-        Some(since) if !backend.member.balancer && !never_cuts => {
-            Some(since + witness_after(backend))
-        }
-        _ => backend.member.retired_at,
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::backend::TestBackend;
-    use crate::event::Outcome;
-    use crate::test_address;
+/// Whether the backend has clients that its trouble, or what that may turn into, would move.
+pub(crate) fn needs_witness(backend: &Backend<'_>) -> bool {
+    let rule = backend.rule();
+    if backend.member.balancer {
+        false
+    } else if rule.relay.is_some() {
+        backend.has_relayed_clients || (backend.has_pods && rule.pods == Pods::Evicted)
+    } else {
+        // One that is only avoided has its verdict already.
+        backend.has_clients() && rule.pods == Pods::LeftAlone
+    }
+}
 
-    #[test]
-    fn a_witness_must_pass_a_probe_3_s_into_the_trouble() {
-        let (mut suspect, mut other) = (TestBackend::ready(1, 1), TestBackend::ready(2, 0));
-        suspect.checks.health.probe_at(10, Outcome::ShuttingDown);
-        let mut evictions = Evictions::default();
-        for (second, witness) in [(12, None), (13, Some(test_address(2)))] {
-            other.checks.health.probe_at(second, Outcome::Ready);
-            let backends = [suspect.get(), other.get()];
-            evictions.review(&backends, None, &Settings::default(), Time(secs(second)));
-            assert_eq!(
-                evictions
-                    .of(test_address(1))
-                    .map(|eviction| eviction.witness),
-                witness
-            );
-        }
+/// If a witness may soon be needed against this backend, the time from which `/readyz` can make one.
+pub(crate) fn witness_mark(backend: &Backend<'_>, now: Time) -> Option<Time> {
+    let is_in_trouble = backend.has_fault() || backend.seen.trouble_since.is_some();
+    if is_in_trouble && needs_witness(backend) {
+        Some(readyz_counts_from(backend, now))
+    } else if backend.has_clients() {
+        backend.member.retired_at
+    } else {
+        None
     }
 }

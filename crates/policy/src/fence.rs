@@ -9,35 +9,19 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use crate::action::{FenceOrders, Rejection};
 use crate::backend::Backend;
 use crate::evictions::Eviction;
 use crate::routes::Routes;
+use crate::rules::Pods;
 use crate::source::Source;
 use crate::time::{Time, jitter, ms, secs};
-use crate::verdict::{Cause, Verdict};
+use crate::verdict::Verdict;
 
 /// A backend is not forgotten before its idle clients have had their nudges.
 const SHORTEST_REJECTION: Duration = secs(5);
 /// Long enough for a backend that has recovered to answer a probe.
 const AFTER_A_LAPSE: Duration = ms(1500);
-
-/// All that the fence is to do. While all is well, that is nothing.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct FenceOrders {
-    /// Every flow that leads to one of these is reset.
-    pub rejected: Vec<Rejection>,
-    /// Where new connections to the `kubernetes` Service go, in place of kube-proxy's choice.
-    pub detour: Option<SocketAddr>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rejection {
-    pub backend: SocketAddr,
-    pub cause: Cause,
-    pub witness: SocketAddr,
-    /// How long after the first suspicion it began.
-    pub after: Duration,
-}
 
 #[derive(Clone, Copy, Debug)]
 enum Stage {
@@ -53,7 +37,7 @@ enum Stage {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Fence {
+pub(crate) struct FencePolicy {
     /// The backends that the cluster's own list has shown to be apiservers.
     confirmed: BTreeSet<SocketAddr>,
     stages: BTreeMap<SocketAddr, Stage>,
@@ -78,19 +62,19 @@ pub(crate) struct Review {
     /// The backends that may have clients which a verdict would free.
     pub(crate) watched: BTreeSet<SocketAddr>,
     /// The evictions that this review has carried out.
-    pub(crate) carried_out: Vec<Eviction>,
+    pub(crate) carried_out: Vec<(SocketAddr, Eviction)>,
     pub(crate) next: Option<Time>,
 }
 
-impl Fence {
+impl FencePolicy {
     pub(crate) fn review(&mut self, survey: &Survey<'_>, rng: &mut Rng) -> Review {
         let apiservers = self.apiservers(survey.backends);
         let mut review = Review::default();
         let mut former = std::mem::take(&mut self.stages);
         for backend in &apiservers {
             let address = backend.address();
-            if !fails_its_clients(backend) {
-                if !backend.is_retired() && backend.verdict() != Verdict::Unroutable {
+            if backend.rule().pods != Pods::Evicted {
+                if !backend.is_retired() && backend.assessment.verdict != Verdict::Unroutable {
                     review.watched.insert(address);
                 }
                 continue;
@@ -135,11 +119,10 @@ impl Fence {
             return stage.filter(|_| better.next().is_some());
         }
         // The witness may be a load balancer on this host, which answers with the link down.
-        if !better.any(|other| !other.silent) {
+        if !better.any(|other| !other.seen.kernel.awaits_syn_ack) {
             return None;
         }
-        let eviction = (survey.eviction)(address)
-            .filter(|eviction| eviction.cause.is_fault() && eviction.cause != Cause::Retired)?;
+        let eviction = (survey.eviction)(address)?;
         let ends = match stage {
             Some(Stage::Draining { ends }) => ends.min(now + eviction.span),
             _ => now + jitter(rng, eviction.span, 0.85, 1.0),
@@ -149,7 +132,7 @@ impl Fence {
             review.next = Some(review.next.map_or(ends, |next| next.min(ends)));
             return Some(Stage::Draining { ends });
         }
-        review.carried_out.push(eviction);
+        review.carried_out.push((address, eviction));
         let rejection = Rejection {
             backend: address,
             cause: eviction.cause,
@@ -221,19 +204,6 @@ fn is_endpoint(backend: &Backend<'_>) -> bool {
     backend.member.sources.contains(&Source::Endpoints)
 }
 
-/// Whether its verdict is one for which relayed connections are cut.
-fn fails_its_clients(backend: &Backend<'_>) -> bool {
-    matches!(
-        backend.state().verdict(),
-        Verdict::Unreachable
-            | Verdict::Frozen
-            | Verdict::NotReady
-            | Verdict::ShuttingDown
-            | Verdict::MtuBlackhole
-            | Verdict::RejectsNode
-    )
-}
-
 /// The best of the Service's endpoints, while kube-proxy may still choose a bad one.
 ///
 /// An address counts as an endpoint for 30 s after the list has dropped it, in which time
@@ -241,7 +211,7 @@ fn fails_its_clients(backend: &Backend<'_>) -> bool {
 fn detour(apiservers: &[&Backend<'_>], routes: &Routes) -> Option<SocketAddr> {
     let endpoints = apiservers.iter().filter(|backend| is_endpoint(backend));
     let (bad, others): (Vec<&&Backend<'_>>, Vec<_>) =
-        endpoints.partition(|backend| backend.verdict().is_bad());
+        endpoints.partition(|backend| backend.rule().pods != Pods::LeftAlone);
     let bad = bad.first()?.address();
     routes.backends().find(|&candidate| {
         others.iter().any(|other| other.address() == candidate) && routes.is_better(candidate, bad)

@@ -13,13 +13,28 @@ pub trait Gauges {
     /// The kept connection of the binary before this one, until there is a new one. Its TLS cannot
     /// go on, but its TCP is asked for an acknowledgement along with each SYN probe.
     fn inherited_probe(&self, backend: SocketAddr) -> Option<SocketState>;
-    /// Whether the kept connection is open, and speaks HTTP/2.
-    fn can_ping(&self, backend: SocketAddr) -> bool;
+    /// What the kept connection speaks, while it is open and past its TLS handshake.
+    fn protocol(&self, backend: SocketAddr) -> Option<Protocol>;
+    /// What the backend showed in the last TLS handshake that a probe completed.
+    fn certificate(&self, backend: SocketAddr) -> Option<ServingCertificate>;
     fn has_route(&self, backend: SocketAddr) -> bool;
     /// Whether the address is this node's own.
     fn is_here(&self, backend: SocketAddr) -> bool;
     /// Time since any connection had a byte from this backend.
     fn since_byte(&self, backend: SocketAddr) -> Option<Duration>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Http1,
+    Http2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ServingCertificate {
+    /// Equal for equal certificates.
+    pub hash: u64,
+    pub has_kubelet_name: bool,
 }
 
 /// The kernel's view of one TCP socket.
@@ -37,6 +52,8 @@ pub struct SocketState {
     pub retransmit_timeout: Duration,
     /// How often the kernel has tried again, by a retransmission or a probe, with no answer.
     pub retries: u32,
+    /// How many segments it has sent again, in the life of the connection.
+    pub retransmitted: u32,
     /// The time left on the kernel's timer, if that has been read. Only this tells of a socket that
     /// has had no route, since none of its tries counts as a transmission.
     pub until_next_try: Option<Duration>,

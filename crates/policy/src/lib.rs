@@ -2,51 +2,59 @@
 //!
 //! [`Pool`] takes [`Event`]s and the time, and returns [`Action`]s and its next deadline. What a
 //! single connection decides for itself is in [`Dial`] and [`Greeting`].
+//!
+//! A verdict is never stored. `recorder` alone writes a backend's `observations`, `assess` derives
+//! the verdict from them, and `rules` says what that verdict does. To add one, name it in
+//! `verdict`, find it in `assess`, and give it a row in `rules`.
 
 mod action;
+mod assess;
 mod backend;
-mod checks;
+mod budget;
 mod client;
-mod comparison;
 mod connections;
 mod event;
 mod evictions;
-mod evidence;
-mod examiner;
+mod failure;
 mod fence;
 mod gauges;
+mod loss;
 mod membership;
-mod names;
+mod monitor;
 mod nearness;
+mod observations;
 mod pool;
+mod probation;
 mod probe;
 mod reachability;
+mod recorder;
 mod retention;
 mod round_trip;
 mod routes;
+mod rules;
 mod schedule;
 mod settings;
 mod source;
 mod time;
 mod verdict;
+mod witness;
 
-pub use action::{Action, Cut, Manner, Note};
+pub use action::{Action, Cut, FenceOrders, Manner, Note, Rejection};
 pub use backend::BackendView;
 pub use client::{
     Dial, DialStep, Greeting, GreetingStep, Hello, MOST_QUEUED, Queue, Shares, Tenant,
     counted_bytes, queues_to_shed,
 };
-pub use event::{ConnectionId, Event, HandshakeEnd, Outcome, ProbeCredentials, SynOutcome};
-pub use evidence::{AdmissionFault, CertificateFault, Check, Evidence, ProbeFailure};
-pub use fence::{FenceOrders, Rejection};
-pub use gauges::{Gauges, Outstanding, SocketState};
+pub use event::{ConnectionId, Event, HandshakeEnd, ProbeCredentials};
+pub use failure::{CertificateFault, Check, ConnectFailure, ProbeFailure};
+pub use gauges::{Gauges, Outstanding, Protocol, ServingCertificate, SocketState};
 pub use pool::{Known, Pool};
-pub use probe::Probe;
+pub use probe::{Outcome, Probe, SynOutcome};
 pub use routes::{Route, Routes};
 pub use settings::{Keepalive, MAX_BACKENDS, Prefer, Settings, Timings};
 pub use source::{Answer, Source, is_placeholder};
 pub use time::Time;
-pub use verdict::{Cause, Verdict};
+pub use verdict::{Cause, Evidence, Verdict};
 
 /// The address of a numbered backend, for the unit tests.
 #[cfg(test)]

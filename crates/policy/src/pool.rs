@@ -11,23 +11,25 @@ use std::time::Duration;
 use fastrand::Rng;
 
 pub use self::resume::Known;
-use crate::action::{Action, Agenda, Cut, Manner, Note};
+use crate::action::{Action, Agenda, Cut, FenceOrders, Manner, Note};
 use crate::backend::{Backend, BackendView};
-use crate::client::{AbandonedHandshakes, is_rejection};
+use crate::budget::Hint;
+use crate::client::AbandonedHandshakes;
 use crate::connections::{Connections, FIRST_LOOK, WriteFinding};
-use crate::event::{ConnectionId, Event, HandshakeEnd, SynOutcome};
+use crate::event::{ConnectionId, Event, HandshakeEnd};
 use crate::evictions::{Eviction, Evictions};
-use crate::examiner::{Conviction, Examiner};
-use crate::fence::{Fence, FenceOrders, Review, Survey};
+use crate::fence::{FencePolicy, Review, Survey};
 use crate::gauges::{Gauges, SocketState};
 use crate::membership::{Membership, Need};
-use crate::probe::Probe;
+use crate::monitor::Monitor;
+use crate::probe::SynOutcome;
+use crate::recorder::Observation;
 use crate::retention::{self, SavedAddresses};
 use crate::routes::Routes;
 use crate::settings::Settings;
 use crate::source::Source;
-use crate::time::{RunningClock, Time, secs};
-use crate::verdict::{Cause, Verdict};
+use crate::time::{Deadlines, RunningClock, Time, secs};
+use crate::verdict::Verdict;
 
 const LONGEST_SLEEP: Duration = secs(60);
 
@@ -39,12 +41,13 @@ pub struct Pool {
     agenda: Agenda,
     /// Before this, [`Pool::advance`] has nothing to decide.
     next_pass: Time,
+    last_pass: Time,
 
     membership: Membership,
-    examiner: Examiner,
+    monitor: Monitor,
     connections: Connections,
     evictions: Evictions,
-    fence: Fence,
+    fence: FencePolicy,
     handshakes: AbandonedHandshakes,
     saved: SavedAddresses,
 
@@ -64,11 +67,12 @@ impl Pool {
             clock: RunningClock::default(),
             agenda: Agenda::default(),
             next_pass: Time::default(),
+            last_pass: now,
             membership: Membership::new(identity),
-            examiner: Examiner::default(),
+            monitor: Monitor::default(),
             connections: Connections::default(),
             evictions: Evictions::default(),
-            fence: Fence::default(),
+            fence: FencePolicy::default(),
             handshakes: AbandonedHandshakes::default(),
             saved: SavedAddresses::default(),
             routes: Routes::default(),
@@ -92,7 +96,7 @@ impl Pool {
             self.saved = SavedAddresses::default();
         }
         self.membership.adopt(sources, now);
-        self.examiner.configure(&settings);
+        self.monitor.configure(&settings);
         self.settings = settings;
         self.next_pass = now;
     }
@@ -105,10 +109,13 @@ impl Pool {
     }
 
     pub fn backends(&self) -> Vec<BackendView> {
-        let backends = self
-            .examiner
-            .join(self.membership.members(), &self.connections);
-        backends.iter().map(Backend::view).collect()
+        self.as_of_last_pass().iter().map(Backend::view).collect()
+    }
+
+    fn as_of_last_pass(&self) -> Vec<Backend<'_>> {
+        let (members, now) = (self.membership.members(), self.last_pass);
+        self.monitor
+            .join(members, &self.connections, &mut Deadlines::at(now), now)
     }
 
     /// When `source` is next asked. `None` while it is being asked.
@@ -147,21 +154,24 @@ impl Pool {
             }
             Event::ResolverChanged => self.membership.hurry_lookups(now, &mut self.rng),
             Event::CredentialsChanged(credentials) => {
-                self.examiner.credentials_changed(credentials)
+                self.monitor.credentials_changed(credentials, now)
             }
             Event::Probed(backend, probe, outcome) => {
-                self.examiner.probed(backend, &probe, outcome, now)
+                self.monitor.probed(backend, probe, outcome, now)
             }
-            Event::SynProbed(backend, outcome) => self.examiner.syn_probed(backend, outcome, now),
+            Event::SynProbed(backend, outcome) => self.monitor.syn_probed(backend, outcome, now),
             Event::DialRefused(backend) => {
-                self.examiner.syn_probed(backend, SynOutcome::Refused, now)
+                self.monitor.syn_probed(backend, SynOutcome::Refused, now)
             }
             Event::DialUnanswered(backend) => {
-                self.examiner.suspect(backend, now, now);
-                self.examiner.doubt_admission(backend);
+                self.monitor.suspect(backend, now, now);
+                self.monitor.hint(backend, Hint::ConnectFailed, now);
             }
-            Event::HelloUnanswered(backend) => self.examiner.hello_unanswered(backend, now),
-            Event::HelloRefused(backend) => self.examiner.doubt_admission(backend),
+            Event::HelloUnanswered(backend) => {
+                self.monitor.hint(backend, Hint::HelloUnanswered, now);
+                self.monitor.hint(backend, Hint::ConnectFailed, now);
+            }
+            Event::HelloRefused(backend) => self.monitor.hint(backend, Hint::ConnectFailed, now),
             Event::HandshakeFailed(end) => self.handshake_failed(end, now),
             Event::Opened(id, backend) => {
                 let eviction = self.evictions.for_relay(backend, now);
@@ -181,7 +191,7 @@ impl Pool {
             }
             Event::FenceLapsed => {
                 for backend in self.fence.lapsed(now) {
-                    self.examiner.recheck(backend);
+                    self.monitor.request_readyz(backend);
                 }
             }
         }
@@ -193,52 +203,22 @@ impl Pool {
         if now < self.next_pass {
             return self.clock.wake_at(self.next_pass);
         }
+        self.last_pass = now;
         // Evidence comes first, then verdicts, then the cuts that rest on them, then new questions.
         self.review_membership(now);
         let members = self.membership.members();
-        self.examiner
-            .review(members, &self.connections, gauges, now, &mut self.agenda);
-        let convictions = self.examiner.run_bursts(
-            &self.connections,
-            &self.routes,
-            gauges,
-            now,
-            &mut self.agenda,
-        );
-        self.examiner.review_nearness(members, &self.connections);
-        // The new routes must be out before the clients come back.
-        self.publish(now);
-        for conviction in &convictions {
-            self.reset_all(conviction, now);
-        }
-        self.review_evictions(now);
-        self.review_fence(&convictions, gauges, now);
+        self.monitor
+            .observe(members, &self.connections, gauges, now, &mut self.agenda);
+        self.act_on_verdicts(gauges, now);
         self.check_connections(gauges, now);
-        self.examiner.send_probes(
+        self.monitor.send_probes(
             self.membership.members(),
             &self.connections,
             now,
             &mut self.rng,
             &mut self.agenda,
         );
-        // A handshake that has just been sent changes the order for new connections.
-        let is_handshake = |action: &Action| {
-            matches!(
-                action,
-                Action::Probe {
-                    probe: Probe::Handshake,
-                    ..
-                }
-            )
-        };
-        if self.agenda.actions.iter().any(is_handshake) {
-            self.publish(now);
-        }
-        let is_good = |backend| self.examiner.is_good(backend);
-        self.membership.send_lookups(is_good, now, &mut self.agenda);
-        self.retain_and_save(now);
 
-        self.agenda.wake_by(self.examiner.reachability.next_step());
         self.agenda.wake_by(self.connections.next_check());
         actions.append(&mut self.agenda.actions);
         let latest = now + LONGEST_SLEEP;
@@ -251,11 +231,7 @@ impl Pool {
         if self.handshakes.client_closed(end.bytes_sent, now) {
             self.agenda.note(Note::HandshakesAbandoned);
         }
-        if is_rejection(end.bytes_sent) {
-            self.examiner
-                .certificate_rejected(end.backend, end.name, now);
-        }
-        self.examiner.doubt_admission(end.backend);
+        self.monitor.hint(end.backend, Hint::ConnectFailed, now);
     }
 
     fn review_membership(&mut self, now: Time) {
@@ -269,11 +245,11 @@ impl Pool {
     fn follow_membership(&mut self, note: Note, now: Time) {
         match note {
             Note::Added { backend, .. } => {
-                self.examiner.add(backend, now, &mut self.rng);
+                self.monitor.add(backend, now, &mut self.rng);
                 self.reported.insert(backend, (Verdict::Unknown, false));
             }
             Note::Removed { backend } => {
-                self.examiner.remove(backend);
+                self.monitor.remove(backend);
                 self.reported.remove(&backend);
             }
             _ => {}
@@ -281,84 +257,90 @@ impl Pool {
         self.agenda.note(note);
     }
 
-    fn reset_all(&mut self, conviction: &Conviction, now: Time) {
-        let backend = conviction.backend;
-        for id in self.connections.on(backend) {
-            self.cut(id, backend, conviction.eviction(), Manner::Reset, now);
-        }
-    }
-
-    /// Reports changed verdicts, and changed routes.
-    fn publish(&mut self, now: Time) {
+    /// Routes, evictions and the fence all follow from the same verdicts.
+    fn act_on_verdicts(&mut self, gauges: &impl Gauges, now: Time) {
+        let mut deadlines = Deadlines::at(now);
+        let members = self.membership.members();
         let backends = self
-            .examiner
-            .join(self.membership.members(), &self.connections);
-        let mut went_bad = false;
-        for backend in &backends {
-            let verdict = backend.verdict();
-            let current = (verdict, backend.is_usable());
-            if self.reported.insert(backend.address(), current) != Some(current) {
-                went_bad |= verdict.is_bad();
-                self.agenda.note(Note::Verdict {
-                    backend: backend.address(),
-                    verdict,
-                    evidence: backend.evidence(),
-                });
-            }
-        }
-        let routes = Routes::new(
-            backends
-                .iter()
-                .map(|backend| backend.route(&self.settings))
-                .collect(),
-        );
+            .monitor
+            .join(members, &self.connections, &mut deadlines, now);
+
+        // The new routes must be out before the clients come back.
+        let went_bad = report_verdicts(&backends, &mut self.reported, &mut self.agenda);
+        let route = |backend: &Backend<'_>| backend.route(&self.settings, &mut deadlines);
+        let routes = Routes::new(backends.iter().map(route).collect());
         if routes != self.routes {
             self.routes = routes;
             self.agenda.push(Action::Publish(self.routes.clone()));
+        }
+
+        let home = self.routes.home();
+        let changed = self
+            .evictions
+            .review(&backends, home, &self.settings, now, &mut deadlines);
+        self.agenda.wake_by(deadlines.next());
+        let mut fence = Review::default();
+        if self.settings.fence {
+            let survey = Survey {
+                backends: &backends,
+                routes: &self.routes,
+                eviction: &|backend| self.evictions.of(backend),
+                is_here: &|backend| gauges.is_here(backend),
+                now,
+            };
+            fence = self.fence.review(&survey, &mut self.rng);
+        } else {
+            self.fence = FencePolicy::default();
+        }
+
+        let mut spent = retention::spent(&backends, now);
+        spent.retain(|&backend| !self.fence.holds(backend, now));
+        // After a removal, the save waits for the pass that follows at once.
+        if spent.is_empty()
+            && let Some(addresses) = self.saved.update(&backends)
+        {
+            self.agenda.push(Action::Save(addresses));
+        }
+        let answering = backends
+            .iter()
+            .filter(|each| each.serves_open_connections());
+        let answering: Vec<_> = answering.map(Backend::address).collect();
+
+        for (backend, former) in changed {
+            self.start_eviction(backend, former, now);
+        }
+        self.order_fence(fence, now);
+        for backend in spent {
+            let note = self.membership.remove(backend);
+            self.follow_membership(note, now);
+            self.agenda.wake_by(now);
         }
         // Its replacement may be in DNS already.
         if went_bad {
             self.membership.hurry_lookups(now, &mut self.rng);
         }
+        let answers = |backend| answering.contains(&backend);
+        self.membership.send_lookups(answers, now, &mut self.agenda);
     }
 
-    fn review_evictions(&mut self, now: Time) {
-        let backends = self
-            .examiner
-            .join(self.membership.members(), &self.connections);
-        for (backend, former) in
-            self.evictions
-                .review(&backends, self.routes.home(), &self.settings, now)
-        {
-            let wanted = self.evictions.for_relay(backend, now);
-            self.connections
-                .replan(backend, former, wanted, now, &mut self.rng);
+    /// The backend's eviction has changed from `former`.
+    fn start_eviction(&mut self, backend: SocketAddr, former: Option<Eviction>, now: Time) {
+        let wanted = self.evictions.for_relay(backend, now);
+        match wanted {
+            Some(reset) if reset.span.is_zero() => {
+                for id in self.connections.on(backend) {
+                    self.cut(id, backend, reset, Manner::Reset, now);
+                }
+            }
+            _ => self
+                .connections
+                .replan(backend, former, wanted, now, &mut self.rng),
         }
     }
 
-    fn review_fence(&mut self, convictions: &[Conviction], gauges: &impl Gauges, now: Time) {
-        let mut review = Review::default();
-        if self.settings.fence {
-            let eviction = |backend| {
-                let conviction = convictions.iter().find(|found| found.backend == backend);
-                conviction
-                    .map(Conviction::eviction)
-                    .or(self.evictions.of(backend))
-            };
-            let members = self.membership.members();
-            let survey = Survey {
-                backends: &self.examiner.join(members, &self.connections),
-                routes: &self.routes,
-                eviction: &eviction,
-                is_here: &|backend| gauges.is_here(backend),
-                now,
-            };
-            review = self.fence.review(&survey, &mut self.rng);
-        } else {
-            self.fence = Fence::default();
-        }
-        for eviction in review.carried_out {
-            self.evictions.carried_out(eviction, now);
+    fn order_fence(&mut self, review: Review, now: Time) {
+        for (backend, eviction) in review.carried_out {
+            self.evictions.carried_out(backend, eviction, now);
         }
         // The concerns that came before must see which backends have clients now.
         if self.connections.set_behind_fence(review.watched) {
@@ -401,36 +383,33 @@ impl Pool {
         socket: SocketState,
         now: Time,
     ) {
-        self.examiner
-            .reachability
-            .measured(backend, socket.round_trip);
-        let limits = self.examiner.reachability.write_limits(backend);
+        self.monitor
+            .record(backend, Observation::RoundTrip(socket.round_trip), now);
+        let limits = self.monitor.write_limits(backend, now);
         match self.connections.check_writes(id, socket, limits, now) {
             None | Some(WriteFinding::Pending) => {}
-            Some(WriteFinding::Answered) => self.agenda.push(Action::AwaitWrite(id)),
-            Some(WriteFinding::ReplyLate) => self.examiner.reply_late(backend, now),
+            Some(WriteFinding::Answered) => {
+                self.monitor.hint(backend, Hint::Replied, now);
+                self.agenda.push(Action::AwaitWrite(id));
+            }
+            Some(WriteFinding::ReplyLate) => self.monitor.hint(backend, Hint::ReplyLate, now),
             Some(WriteFinding::ReplyOverdue) => {
-                self.examiner.reply_overdue(backend, now);
+                self.monitor.hint(backend, Hint::ReplyOverdue, now);
                 self.agenda.push(Action::AwaitWrite(id));
             }
             Some(WriteFinding::Unacknowledged { since }) => {
-                self.examiner.suspect(backend, since, now)
+                self.monitor.suspect(backend, since, now)
             }
             Some(WriteFinding::DeadFlow {
                 since,
                 could_be_loss,
             }) => {
-                let paths = &mut self.examiner.reachability;
-                if could_be_loss && !paths.is_lossless(backend, now, &mut self.agenda) {
+                if could_be_loss && !self.monitor.knows_loss(backend, now, &mut self.agenda) {
                     return;
                 }
-                if let Some(witness) = paths.fresh_witness(&self.routes, now, &mut self.agenda) {
-                    let eviction = Eviction {
-                        cause: Cause::DeadFlow,
-                        witness,
-                        since,
-                        span: Duration::ZERO,
-                    };
+                // The backend itself will do, since the fault is the flow's alone.
+                if let Some(witness) = self.monitor.any_that_accepts(now, &mut self.agenda) {
+                    let eviction = Eviction::of_dead_flow(witness, since);
                     self.cut(id, backend, eviction, Manner::Reset, now);
                 }
             }
@@ -446,7 +425,9 @@ impl Pool {
         now: Time,
     ) {
         self.connections.close(connection);
-        self.evictions.carried_out(eviction, now);
+        // It may have been the backend's last.
+        self.agenda.wake_by(now);
+        self.evictions.carried_out(backend, eviction, now);
         self.agenda.push(Action::Cut(Cut {
             connection,
             backend,
@@ -456,23 +437,26 @@ impl Pool {
             manner,
         }));
     }
+}
 
-    fn retain_and_save(&mut self, now: Time) {
-        let backends = self
-            .examiner
-            .join(self.membership.members(), &self.connections);
-        let mut spent = retention::spent(&backends, now);
-        spent.retain(|&backend| !self.fence.holds(backend, now));
-        // After a removal, the save waits for the pass that follows at once.
-        if spent.is_empty()
-            && let Some(addresses) = self.saved.update(&backends)
-        {
-            self.agenda.push(Action::Save(addresses));
-        }
-        for backend in spent {
-            let note = self.membership.remove(backend);
-            self.follow_membership(note, now);
-            self.agenda.wake_by(now);
+/// Notes each verdict that differs from the one in `reported`. Says whether any has gone bad.
+fn report_verdicts(
+    backends: &[Backend<'_>],
+    reported: &mut BTreeMap<SocketAddr, (Verdict, bool)>,
+    agenda: &mut Agenda,
+) -> bool {
+    let mut went_bad = false;
+    for backend in backends {
+        let (verdict, evidence) = backend.verdict_and_evidence();
+        let current = (verdict, backend.is_usable());
+        if reported.insert(backend.address(), current) != Some(current) {
+            went_bad |= verdict.is_bad();
+            agenda.note(Note::Verdict {
+                backend: backend.address(),
+                verdict,
+                evidence: evidence.clone(),
+            });
         }
     }
+    went_bad
 }

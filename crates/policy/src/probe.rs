@@ -1,6 +1,10 @@
-//! The questions that a backend can be asked.
+//! The questions that a backend can be asked, and how each can end.
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+use std::time::Duration;
+
+use crate::failure::{CertificateFault, ProbeFailure};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Probe {
     /// An HTTP/2 PING on the kept connection. One that times out closes that connection.
     Ping,
@@ -8,10 +12,43 @@ pub enum Probe {
     Readyz,
     /// A read that is never cached, on the kept HTTP/2 connection.
     Read,
-    /// A new connection, and one request on it. If that is answered, it becomes the kept one.
+    /// A new connection, and one large request on it. If that is answered, it becomes the kept one.
     Handshake,
-    /// A TLS handshake that asks for this name, and verifies the certificate under it alone.
-    Name(Box<str>),
     /// Connect, half-close, and wait for the process to close too. No packet of it is large.
     Eof,
+}
+
+impl Probe {
+    /// Whether it cancels the backend's probe of the same kind that is in flight.
+    pub fn cancels_its_kind(self) -> bool {
+        self != Probe::Eof
+    }
+}
+
+/// How a probe ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// It passed.
+    Ready,
+    /// An answer that says nothing of readiness, such as 401 or 403.
+    Denied(u16),
+    Failed(ProbeFailure),
+    /// `shutdown` is the only failing check.
+    ShuttingDown,
+    Refused,
+    /// The certificate did not verify.
+    Foreign(CertificateFault),
+    /// It timed out, or found no route.
+    Unanswered,
+    /// It could not be sent, or its connection closed under it. That says nothing about the
+    /// backend.
+    NotSent,
+}
+
+/// How a SYN probe, a bare TCP handshake, ended. One that gets no answer is not reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SynOutcome {
+    Accepted { took: Duration },
+    Refused,
+    NotSent,
 }

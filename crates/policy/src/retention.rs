@@ -17,7 +17,7 @@ pub(crate) fn spent(backends: &[Backend<'_>], now: Time) -> Vec<SocketAddr> {
         return Vec::new();
     }
     let is_spent = |backend: &&Backend<'_>| {
-        let dead_since = backend.checks.health.record.trouble_since;
+        let dead_since = backend.seen.trouble_since;
         let long_dead = dead_since.is_some_and(|since| now - since > DEAD_ENTRY_EXPIRES);
         match backend.member.sources[..] {
             [] => true,
@@ -25,7 +25,7 @@ pub(crate) fn spent(backends: &[Backend<'_>], now: Time) -> Vec<SocketAddr> {
             _ => false,
         }
     };
-    let idle = backends.iter().filter(|backend| !backend.has_clients);
+    let idle = backends.iter().filter(|backend| !backend.has_clients());
     idle.filter(is_spent).map(Backend::address).collect()
 }
 
@@ -47,7 +47,7 @@ impl SavedAddresses {
             return None;
         }
         let has_worked = |backend: &&Backend<'_>| {
-            backend.checks.health.record.passed.is_some() || self.0.contains(&backend.address())
+            backend.seen.readyz.last_pass.is_some() || self.0.contains(&backend.address())
         };
         let listed = backends.iter().filter(|backend| !backend.is_retired());
         let mut wanted: Vec<_> = listed.filter(has_worked).map(Backend::address).collect();
@@ -57,23 +57,5 @@ impl SavedAddresses {
         }
         self.0.clone_from(&wanted);
         Some(wanted)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::backend::TestBackend;
-    use crate::event::Outcome;
-    use crate::test_address;
-
-    #[test]
-    fn addresses_are_saved_on_change_and_never_during_an_outage() {
-        let mut only = TestBackend::ready(1, 0);
-        let mut saved = SavedAddresses::default();
-        assert_eq!(saved.update(&[only.get()]), Some(vec![test_address(1)]));
-        assert_eq!(saved.update(&[only.get()]), None);
-        only.checks.health.probe_at(1, Outcome::Refused);
-        assert_eq!(SavedAddresses::default().update(&[only.get()]), None);
     }
 }

@@ -40,7 +40,9 @@ pub struct Route {
     pub(crate) tier: Tier,
     pub(crate) preferred: bool,
     /// A SYN or a client's handshake has just gone wrong there, and there is no verdict yet.
-    pub(crate) in_doubt: bool,
+    pub(crate) suspected: bool,
+    /// It has refused connections for so long that no client should wait for it.
+    pub(crate) is_down: bool,
     /// How long a dial or a ClientHello may go unanswered before something else is tried.
     pub(crate) overdue: Duration,
 }
@@ -54,7 +56,8 @@ impl Route {
             backend,
             tier,
             preferred: false,
-            in_doubt: false,
+            suspected: false,
+            is_down: false,
             overdue: ANSWER_OVERDUE * steps,
         }
     }
@@ -97,7 +100,7 @@ impl Routes {
         order.sort_by_key(|route| {
             (
                 !route.tier.is_usable(),
-                route.tier.is_usable() && route.in_doubt,
+                route.tier.is_usable() && route.suspected,
             )
         });
         order

@@ -18,12 +18,18 @@ pub struct Keepalive {
 }
 
 impl Keepalive {
-    /// The kernel ends an idle dead flow after 10 s. At 10% loss both ways, eight misses in a row
-    /// have odds of 2 in a million.
+    /// The kernel ends an idle dead flow after 10 s.
     pub const STRICT: Keepalive = Keepalive {
         idle: secs(2),
         interval: secs(1),
         count: 8,
+    };
+
+    /// For a path that loses packets. At 20% loss both ways, this many misses in a row have odds
+    /// of 2 in 100,000 million.
+    pub const LOSSY: Keepalive = Keepalive {
+        count: 24,
+        ..Keepalive::STRICT
     };
 
     /// For when the kernel must not do the cutting. 127 is the highest count that Linux takes.

@@ -42,6 +42,30 @@ pub(crate) fn jitter(rng: &mut fastrand::Rng, span: Duration, low: f64, high: f6
     span.mul_f64(low + (high - low) * rng.f64())
 }
 
+/// Tells whether moments have come, and keeps the earliest one that has not.
+#[derive(Debug)]
+pub(crate) struct Deadlines {
+    now: Time,
+    next: Option<Time>,
+}
+
+impl Deadlines {
+    pub(crate) fn at(now: Time) -> Deadlines {
+        Deadlines { now, next: None }
+    }
+
+    pub(crate) fn has_come(&mut self, moment: Time) -> bool {
+        if moment > self.now {
+            self.next = Some(self.next.map_or(moment, |next| next.min(moment)));
+        }
+        moment <= self.now
+    }
+
+    pub(crate) fn next(&self) -> Option<Time> {
+        self.next
+    }
+}
+
 /// Waking this late is ordinary scheduling. Any later, the process was stopped or starved.
 const TOLERATED_DELAY: Duration = ms(50);
 

@@ -12,6 +12,8 @@ pub(crate) enum Closed {
     BackendReset,
     /// No dial succeeded while the client was held.
     NoBackend,
+    /// Every backend has long refused connections, so the client got a TLS alert at once.
+    Refused,
     /// The kernel gave up on the backend side, as it does after unanswered keepalives.
     TimedOut,
     /// At a limit, its tenant held more than its share of the connections or of the memory.
@@ -37,7 +39,7 @@ impl Closed {
             Self::Finished => "finished",
             Self::ClientReset => "client reset",
             Self::BackendReset => "backend reset",
-            Self::NoBackend => "no backend",
+            Self::NoBackend | Self::Refused => "no backend",
             Self::OverShare => "over share",
             Self::TimedOut => Cause::DeadFlow.name(),
             Self::Cut(cause) => cause.name(),

@@ -90,7 +90,7 @@ impl Control {
         let (notifier, notices) = mpsc::unbounded_channel();
         let (snapshot, published) = watch::channel(Snapshot::default());
         let path = Rc::new(DataPath::new(clock, notifier, published, metrics.clone()));
-        path.budget.set_limit(options.max_connections);
+        path.resources.set_limit(options.max_connections);
         let (helper, mut carried) = match beginning {
             Beginning::Fresh(helper) => (helper, None),
             Beginning::TakeOver(carried) => (None, Some(*carried)),
@@ -165,7 +165,7 @@ impl Control {
             }
             if last_housekeeping.elapsed() >= HOUSEKEEPING {
                 last_housekeeping = Instant::now();
-                self.path.budget.tidy();
+                self.path.resources.tidy();
                 self.path.queues.review();
                 self.probes.tidy();
                 alive();
@@ -253,7 +253,7 @@ impl Control {
     }
 
     fn apply_options(&mut self) {
-        self.path.budget.set_limit(self.options.max_connections);
+        self.path.resources.set_limit(self.options.max_connections);
         if self.flows.set_mode(self.cut_mode()) {
             self.watch_spared(|_| true);
         }
@@ -321,14 +321,9 @@ impl Control {
                     if let Some((fence, via)) = self.fence.as_mut().zip(via) {
                         fence.look_for_service(via, &self.files.credentials);
                     }
-                    let host_root = &self.options.resolver.host_root;
-                    self.discovery.look_up(
-                        source,
-                        via,
-                        &self.files,
-                        host_root,
-                        self.probes.backends(),
-                    );
+                    let host = &self.options.resolver.host;
+                    self.discovery
+                        .look_up(source, via, &self.files, host, self.probes.backends());
                 }
                 Action::Probe {
                     backend,
@@ -448,9 +443,9 @@ impl Control {
             listen: self.options.listen.clone(),
             own_addresses: self.options.resolver.listeners.clone(),
             observe_only: self.options.observe_only,
-            connections: self.path.budget.open(),
-            max_connections: self.path.budget.limit(),
-            largest_share: self.path.roster.largest_share(),
+            connections: self.path.resources.open(),
+            max_connections: self.path.resources.limit(),
+            largest_share: self.path.clients.largest_share(),
             queued_bytes: self.path.queues.total(),
             over_memory_share: self.path.queues.over_share(),
             backends,

@@ -4,7 +4,7 @@
 
 mod accept;
 mod adopt;
-mod budget;
+mod clients;
 mod connection;
 mod dial;
 mod flow;
@@ -12,7 +12,7 @@ mod greeting;
 mod path;
 mod queues;
 mod relay;
-mod roster;
+mod resources;
 mod snapshot;
 
 pub(crate) use accept::accept;

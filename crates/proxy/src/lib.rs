@@ -15,6 +15,7 @@ mod peer;
 mod saved;
 pub mod status;
 mod sys;
+pub mod task;
 
 pub use carried::Carried;
 pub use control::{Beginning, Control, Handle};

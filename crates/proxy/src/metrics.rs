@@ -128,12 +128,12 @@ impl Metrics {
         self.dials.with_label_values(&[result.name()]).inc();
     }
 
-    pub(crate) fn count_probe_sent(&self, probe: &Probe) {
+    pub(crate) fn count_probe_sent(&self, probe: Probe) {
         let kind = match probe {
             Probe::Ping => "ping",
             Probe::Readyz => "readyz",
             Probe::Read => "read",
-            Probe::Handshake | Probe::Name(_) => "handshake",
+            Probe::Handshake => "handshake",
             Probe::Eof => "eof",
         };
         self.probes_sent.with_label_values(&[kind]).inc();

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use lifeline_client::file;
+use crate::task::{self, Task};
 use lifeline_client::names::Upstream;
-use lifeline_client::task::{self, Task};
+use lifeline_files::file;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tracing::{info, warn};

@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
-use lifeline_client::{CredentialsStatus, Problem};
+use lifeline_client::CredentialsStatus;
 use lifeline_fence::{Counts, Fault};
 use lifeline_policy::{BackendView, Cause, Source, Tenant};
+use lifeline_problem::Problem;
 
 #[derive(Clone, Debug)]
 pub struct Status {

@@ -10,6 +10,7 @@ use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use lifeline_policy::{Outstanding, SocketState};
@@ -75,6 +76,7 @@ pub(crate) fn read_socket(socket: &impl AsFd) -> Option<SocketState> {
         retransmit_timeout: Duration::from_micros(info.tcpi_rto.into()),
         // Bytes that could never be sent, for want of a route, are counted under probes.
         retries: u32::from(info.tcpi_retransmits) + u32::from(info.tcpi_probes),
+        retransmitted: info.tcpi_total_retrans,
         until_next_try: None,
     })
 }
@@ -90,10 +92,24 @@ pub(crate) fn release_memory() {
     }
 }
 
-/// Takes over a descriptor from systemd or from the last binary. Call it once for each.
+/// Held while a descriptor's `FD_CLOEXEC` is tested and set, or is cleared for an `exec`.
+static INHERITABLE: Mutex<()> = Mutex::new(());
+
+/// Takes over a descriptor from systemd or from the last binary.
+///
+/// The number comes from outside, so this refuses any descriptor that has an owner here already.
 pub fn inherit(fd: RawFd) -> io::Result<OwnedFd> {
+    let _one_at_a_time = INHERITABLE.lock();
+    // SAFETY: it takes no pointer, and fails for a descriptor that is not open.
+    let flags = unsafe { libc::fcntl(fd, libc::F_GETFD) };
+    if flags < 0 || flags & libc::FD_CLOEXEC != 0 || fd <= libc::STDERR_FILENO {
+        return Err(io::Error::other(format!(
+            "descriptor {fd} was not passed to this process"
+        )));
+    }
     set_flags(fd, libc::FD_CLOEXEC)?;
-    // SAFETY: it is open, as the call above shows, and nothing in this process has opened it.
+    // SAFETY: it is open, and had no owner. Every descriptor that this process opens has
+    // `FD_CLOEXEC`, and so does one that has been through here before.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
@@ -110,6 +126,7 @@ fn set_flags(fd: RawFd, flags: libc::c_int) -> io::Result<()> {
 pub fn exec(command: &mut Command, kept: &[RawFd]) -> io::Error {
     // Between the `exec` and the new handlers, any of them would end the process.
     mask_signals(libc::SIG_BLOCK);
+    let _no_inheriting = INHERITABLE.lock();
     let inheritable = kept.iter().try_for_each(|&fd| set_flags(fd, 0));
     let error = inheritable.err().unwrap_or_else(|| command.exec());
     for &fd in kept {
@@ -134,5 +151,25 @@ fn mask_signals(how: libc::c_int) {
             libc::sigaddset(&mut set, signal);
         }
         libc::pthread_sigmask(how, &set, std::ptr::null_mut());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::fd::IntoRawFd;
+
+    use super::*;
+
+    #[test]
+    fn only_a_descriptor_with_no_owner_is_inherited_and_only_once() {
+        let owned = File::open("/dev/null").unwrap();
+        for fd in [owned.as_raw_fd(), libc::STDIN_FILENO, -1, RawFd::MAX] {
+            assert!(inherit(fd).is_err(), "{fd}");
+        }
+        // Like one that has come through an `exec`, a plain duplicate lacks `FD_CLOEXEC`.
+        let passed = rustix::io::dup(&owned).unwrap().into_raw_fd();
+        let first = inherit(passed);
+        assert!(first.is_ok() && inherit(passed).is_err());
     }
 }

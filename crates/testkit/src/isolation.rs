@@ -72,11 +72,11 @@ pub fn isolated(body: impl FnOnce()) {
         ));
     };
     let output = rerun.args(["--exact", name]).output().unwrap();
-    let said = String::from_utf8_lossy(&output.stdout);
+    let stdout = String::from_utf8_lossy(&output.stdout);
     _ = std::io::stderr().write_all(&output.stderr);
     assert!(
-        output.status.success() && said.contains("1 passed"),
-        "{said}"
+        output.status.success() && stdout.contains("1 passed"),
+        "{stdout}"
     );
 }
 

@@ -146,7 +146,7 @@ impl Drop for Proxy {
 pub struct Finished {
     pub code: i32,
     /// Standard output and error.
-    pub said: String,
+    pub output: String,
 }
 
 impl Finished {
@@ -155,16 +155,16 @@ impl Finished {
         let mut running = Proxy::spawn(command, ([0; 4], 0).into(), None);
         Finished {
             code: running.wait_for_exit().code().unwrap(),
-            said: running.log(),
+            output: running.log(),
         }
     }
 
     #[track_caller]
     pub fn expect(self, code: i32, words: &[&str]) -> String {
         assert!(
-            self.code == code && words.iter().all(|word| self.said.contains(word)),
+            self.code == code && words.iter().all(|word| self.output.contains(word)),
             "wanted {code}, {words:?}: {self:?}"
         );
-        self.said
+        self.output
     }
 }

@@ -1,11 +1,12 @@
 """Faults of one apiserver that leave it running, and ready by its own account."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
-from .cluster import Master
+from .cluster import Cluster, Master
 from .pki import API_NAME, Pki
+from .proxy import Proxy
 from .session import Session
 from .shell import run, wait_for
 
@@ -53,3 +54,22 @@ def trusting_only(master: Master, pki: Pki) -> Iterator[None]:
     finally:
         shutil.copy(master.pki.ca, master.client_ca)
         wait_for("the old client CA", lambda: not is_refused(), 90)
+
+
+@contextmanager
+def guest_as_home(cluster: Cluster, name: str) -> Iterator[tuple[Master, Callable[[], AbstractContextManager[Proxy]]]]:
+    """An apiserver of the test's own, and a way to start a proxy that prefers it."""
+    guest = Master(cluster, cluster.network.host(name), cluster.pki)
+    guest.start_as_guest()
+    upstream = f"{name}.{API_NAME}"
+    cluster.network.publish(upstream, [master.ip for master in [*cluster.masters, guest]])
+
+    @contextmanager
+    def proxy() -> Iterator[Proxy]:
+        with Proxy(cluster, "--upstream", upstream, "--prefer", guest.ip) as started:
+            yield started.start(usable=4)
+
+    try:
+        yield guest, proxy
+    finally:
+        guest.apiserver.stop()

@@ -116,10 +116,10 @@ class Kubeadm:
         return box
 
     def kubeadm(self, box: Machine, *words: object) -> str:
-        said = run(*box.enter, "kubeadm", *words, timeout=300)
+        output = run(*box.enter, "kubeadm", *words, timeout=300)
         with (box.host.folder / "kubeadm.log").open("a") as log:
-            log.write(said)
-        return said
+            log.write(output)
+        return output
 
     def init(self, box: Machine) -> None:
         self.publish(box)

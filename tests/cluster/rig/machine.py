@@ -160,10 +160,10 @@ class Machine:
         """With no words, until it is healthy."""
 
         def says() -> bool:
-            code, said = self.lifeline("status")
-            if (code != 0) == bool(words) and all(word in said for word in words):
+            code, output = self.lifeline("status")
+            if (code != 0) == bool(words) and all(word in output for word in words):
                 return True
-            raise RuntimeError(said)
+            raise RuntimeError(output)
 
         wait_for(f"status with {words}", says, seconds, every=0.3)
 

@@ -126,13 +126,21 @@ class Network:
 
     @contextmanager
     def dropping(
-        self, *matches: str, inside: Host | None = None, hook: str = "prerouting", action: str = "drop"
+        self,
+        *matches: str,
+        inside: Host | None = None,
+        hook: str = "prerouting",
+        action: str = "drop",
+        priority: int = 0,
     ) -> Iterator[None]:
         """Drops packets on the bridge, where no sender can tell, or else inside one host."""
         table = f"{'inet' if inside else 'bridge'} fault{next(self._tables)}"
         nft = [*(inside.enter if inside else []), "nft", "-f", "-"]
         rules = "".join(f"{match} {action}\n" for match in matches)
-        run(*nft, stdin=f"table {table} {{\nchain faults {{\ntype filter hook {hook} priority 0;\n{rules}}}\n}}\n")
+        run(
+            *nft,
+            stdin=f"table {table} {{\nchain faults {{\ntype filter hook {hook} priority {priority};\n{rules}}}\n}}\n",
+        )
         try:
             yield
         finally:

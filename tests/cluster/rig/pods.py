@@ -94,9 +94,6 @@ class Node(Proxy):
     def fence(self) -> Any:
         return self.status()["fence"]
 
-    def cuts(self) -> list[str]:
-        return super().cuts() + [line for line in self.daemon.log.read_text().splitlines() if " fenced " in line]
-
     def helper(self) -> int:
         return self.daemon.pids()[1]
 

@@ -66,6 +66,11 @@ class Proxy:
     def verdicts(self) -> dict[str, str]:
         return {it["address"].rsplit(":", 1)[0]: it["verdict"] for it in self.status()["backends"]}
 
+    def metric(self, series: str) -> float:
+        """`series` has its labels, and no prefix. One that is absent is 0."""
+        samples = (line.rpartition(" ") for line in read_admin(self.host, "/metrics").decode().splitlines())
+        return sum(float(value) for name, _, value in samples if name == f"kube_lifeline_{series}")
+
     def home(self) -> Master:
         return home_of(self.cluster, self.host)
 
@@ -73,7 +78,9 @@ class Proxy:
         return next((it["address"].split(":")[0] for it in self.status()["backends"] if it["home"]), None)
 
     def cuts(self) -> list[str]:
-        return [line for line in self.daemon.log.read_text().splitlines() if " cut backend=" in line]
+        return [
+            line for line in self.daemon.log.read_text().splitlines() if " cut backend=" in line or " fenced " in line
+        ]
 
     def command(self, *words: object) -> tuple[int, str]:
         result = attempt(*self.host.enter, LIFELINE, *words)

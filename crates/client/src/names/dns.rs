@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use super::resolv_conf::ResolvConf;
 use super::upstream::Upstream;
-use crate::problem::Problem;
+use lifeline_problem::Problem;
 
 /// Some resolvers drop AAAA queries. That must not hold up the A records.
 const WAIT_FOR_OTHER_FAMILY: Duration = Duration::from_millis(300);

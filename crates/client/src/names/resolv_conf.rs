@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use resolv_conf::ScopedIp;
 
-use crate::file;
+use lifeline_files::Host;
 
 const PORT: u16 = 53;
 const MOST_NAMESERVERS: usize = 3;
@@ -26,8 +26,8 @@ pub(super) struct ResolvConf {
 
 impl ResolvConf {
     /// The `given` nameservers, if there are any, replace those of the file. This blocks.
-    pub(super) fn read(path: PathBuf, given: &[SocketAddr]) -> ResolvConf {
-        let text = file::read_text(&path, file::LARGEST).unwrap_or_default();
+    pub(super) fn read(path: PathBuf, host: &Host, given: &[SocketAddr]) -> ResolvConf {
+        let text = host.read_text(&path).unwrap_or_default();
         let (conf, _unknown_options) =
             resolv_conf::Config::parse_with_errors(text.replace('\r', "\n").as_bytes());
         let mut nameservers = given.to_vec();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use lifeline_policy::{Answer, is_placeholder};
@@ -11,8 +11,8 @@ use super::dns;
 use super::own::is_own;
 use super::resolv_conf::ResolvConf;
 use super::upstream::Upstream;
-use crate::file::{self, Stamps};
-use crate::problem::Problem;
+use lifeline_files::{Host, Stamps, file};
+use lifeline_problem::Problem;
 
 const HOSTS: &str = "/etc/hosts";
 const NSSWITCH: &str = "/etc/nsswitch.conf";
@@ -27,8 +27,7 @@ const FILE_TTL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ResolverSettings {
-    /// Where the host's `/etc` is to be found.
-    pub host_root: PathBuf,
+    pub host: Host,
     /// Used in place of those in `resolv.conf`, if there are any.
     pub nameservers: Vec<SocketAddr>,
     /// The proxy's own listeners, which it must never dial.
@@ -39,15 +38,16 @@ pub struct ResolverSettings {
 impl ResolverSettings {
     /// Reads what `resolv.conf` says, and what the hosts file says of `upstreams`.
     pub fn read<'a>(&self, upstreams: impl IntoIterator<Item = &'a Upstream>) -> Resolver {
-        let hosts = file::read_text(&file::under(&self.host_root, HOSTS), LARGEST_HOSTS)
-            .unwrap_or_default();
+        let readable = |path| self.host.readable(&self.host.under_root(path));
+        let hosts = file::read_text(&readable(HOSTS), LARGEST_HOSTS).unwrap_or_default();
         let entry =
             |upstream: &Upstream| (upstream.host().into(), in_hosts(&hosts, upstream.host()));
         Resolver {
             hosts: upstreams.into_iter().map(entry).collect(),
-            dns_first: is_dns_first(&file::under(&self.host_root, NSSWITCH)),
+            dns_first: is_dns_first(&readable(NSSWITCH)),
             resolv_conf: ResolvConf::read(
-                file::under(&self.host_root, RESOLV_CONF),
+                self.host.under_root(RESOLV_CONF),
+                &self.host,
                 &self.nameservers,
             ),
             listeners: self.listeners.clone(),
@@ -59,9 +59,9 @@ impl ResolverSettings {
     }
 
     pub fn stamps(&self) -> Stamps {
-        let mut stamps = Stamps::default();
+        let mut stamps = Stamps::on(&self.host);
         for path in [HOSTS, RESOLV_CONF, NSSWITCH] {
-            stamps.add(&file::under(&self.host_root, path));
+            stamps.add(&self.host.under_root(path));
         }
         stamps
     }

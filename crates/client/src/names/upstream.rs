@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use crate::problem::Problem;
+use lifeline_problem::Problem;
 
 /// The host is in lower case, and an IPv6 address has no brackets.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -9,7 +9,7 @@ use hyper::Request;
 use hyper::client::conn::http1;
 use hyper::header::HOST;
 use hyper_util::rt::TokioIo;
-use lifeline_client::task;
+use lifeline_proxy::task;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 

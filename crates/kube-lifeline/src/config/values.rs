@@ -6,9 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
-use lifeline_client::Problem;
 use lifeline_client::names::Upstream;
 use lifeline_policy::Prefer;
+use lifeline_problem::Problem;
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 use serde::{Serialize, Serializer};
 

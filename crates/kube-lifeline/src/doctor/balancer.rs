@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use lifeline_client::{ApiClient, EndpointsReader, Problem};
+use lifeline_client::{ApiClient, EndpointsReader};
+use lifeline_problem::Problem;
 
 use super::findings::Findings;
 use super::masters::Exam;

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use lifeline_client::Problem;
 use lifeline_client::names::is_here;
 use lifeline_node::ClientFinder;
 use lifeline_node::sockets::{self, Process};
+use lifeline_problem::Problem;
 
 use super::findings::{Findings, Level};
 use super::masters::Exam;

@@ -1,8 +1,9 @@
 //! Whether the fence works here, or would.
 
-use lifeline_client::{ApiClient, Problem, service, tcp};
+use lifeline_client::{ApiClient, service, tcp};
 use lifeline_fence::Fault;
 use lifeline_node::fence::{self, ServicePath};
+use lifeline_problem::Problem;
 
 use super::findings::Findings;
 use super::masters::Exam;

@@ -1,7 +1,7 @@
 //! What the checks have found, and how it is shown.
 
 use anstyle::AnsiColor;
-use lifeline_client::Problem;
+use lifeline_problem::Problem;
 use serde::Serialize;
 
 use crate::screen::Screen;

@@ -3,8 +3,9 @@
 //! They test the file on disk, which is what the kubelet will go by after its next restart.
 
 use futures_util::future::join_all;
-use lifeline_client::{ApiClient, Credentials, Kubeconfig, Problem, RequestError, probes};
+use lifeline_client::{ApiClient, Credentials, Kubeconfig, RequestError, probes};
 use lifeline_node::Kubelet;
+use lifeline_problem::Problem;
 
 use super::findings::Findings;
 use super::masters::{Exam, REQUEST_TIMEOUT};

@@ -9,13 +9,14 @@ use futures_util::future::join_all;
 use lifeline_client::names::source_towards;
 use lifeline_client::probes::{self, READYZ};
 use lifeline_client::tcp;
-use lifeline_client::{ApiClient, Certificate, Credentials, Identity, Problem};
-use lifeline_policy::{AdmissionFault, Evidence, MAX_BACKENDS, Outcome, Verdict};
+use lifeline_client::{ApiClient, Certificate, Credentials, Identity};
+use lifeline_policy::{ConnectFailure, Evidence, MAX_BACKENDS, Outcome, Verdict};
+use lifeline_problem::Problem;
 use tokio::time::timeout;
 
 use super::findings::{Findings, Level};
 use super::setup::Setup;
-use crate::remedy::{self, CHECK_ETCD, CHECK_THE_NETWORK, ETCD_IS_STALLED, GIVE_CREDENTIALS};
+use crate::remedy::{CHECK_ETCD, CHECK_THE_NETWORK, ETCD_IS_STALLED, GIVE_CREDENTIALS};
 use crate::screen::{brief, spaced};
 
 /// Long enough for two lost SYNs.
@@ -48,7 +49,7 @@ impl Exam {
         let Some(outcome) = self.outcome.clone() else {
             return Some((
                 Verdict::Unreachable,
-                Evidence::Admission(AdmissionFault::SynsUnanswered),
+                Evidence::NewConnections(ConnectFailure::SynsUnanswered),
             ));
         };
         Some(match outcome {
@@ -62,10 +63,16 @@ impl Exam {
                 (Verdict::MtuBlackhole, Evidence::LargePacketsLost)
             }
             Outcome::Unanswered => (Verdict::Frozen, Evidence::ProcessSilent),
-            Outcome::Refused => (Verdict::ShuttingDown, Evidence::Refused),
+            Outcome::Refused => (
+                Verdict::NotAccepting,
+                Evidence::NewConnections(ConnectFailure::Refused),
+            ),
             Outcome::ShuttingDown => (Verdict::ShuttingDown, Evidence::ShutdownCheck),
             Outcome::Failed(failure) => (Verdict::NotReady, Evidence::Failed(failure)),
-            Outcome::Foreign(fault) => (Verdict::Foreign, Evidence::Certificate(fault)),
+            Outcome::Foreign(fault) => (
+                Verdict::Foreign,
+                Evidence::NewConnections(ConnectFailure::Certificate(fault)),
+            ),
         })
     }
 
@@ -193,7 +200,7 @@ pub(super) fn report(exams: &[Exam], findings: &mut Findings) {
                 findings.add(
                     gravity,
                     "master",
-                    Problem::new(what, remedy::for_master(verdict, &evidence)),
+                    Problem::new(what, verdict.remedy(&evidence)),
                 );
             }
             None => report_serving(exam, findings),

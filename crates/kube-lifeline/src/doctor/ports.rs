@@ -2,21 +2,21 @@
 
 use std::net::SocketAddr;
 
-use lifeline_client::Problem;
 use lifeline_node::LocalApiserver;
 use lifeline_node::port::{self, Holder, Program};
+use lifeline_problem::Problem;
 
 use super::findings::Findings;
 use super::setup::Setup;
 
 pub(super) fn check(setup: &Setup, findings: &mut Findings) {
-    if let Some(doubt) =
-        LocalApiserver::find(setup.config.host_root()).and_then(|found| found.doubt())
+    if let Some(problem) =
+        LocalApiserver::find(&setup.config.host()).and_then(|found| found.unclear_manifest())
     {
-        findings.warn("port", doubt);
+        findings.warn("port", problem);
     }
     for &address in &setup.resolver.listeners {
-        if let Err(claim) = port::check_unclaimed(address, setup.config.host_root()) {
+        if let Err(claim) = port::check_unclaimed(address, &setup.config.host()) {
             findings.fail("port", claim);
         } else if setup.proxy.is_some() {
             findings.ok("port", format!("the proxy is running on {address}"));

@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use lifeline_client::names::{ResolverSettings, Upstream};
-use lifeline_client::{Credentials, Kubeconfig, Problem};
+use lifeline_client::{Credentials, Kubeconfig};
 use lifeline_node::port::UsualPort;
+use lifeline_problem::Problem;
 
 use super::findings::{Findings, Level};
 use crate::admin;
@@ -43,9 +44,9 @@ impl Setup {
             None => config.listen(),
         };
         if listeners.is_empty() {
-            listeners.push(UsualPort::survey(config.host_root()).address_for_proxy());
+            listeners.push(UsualPort::survey(&config.host()).address_for_proxy());
         }
-        let (kubeconfig, credentials) = match Kubeconfig::load(config.kubeconfig.as_deref()) {
+        let (kubeconfig, credentials) = match config.load_kubeconfig() {
             Ok(kubeconfig) => {
                 let credentials = check_credentials(&kubeconfig, findings);
                 (Some(kubeconfig), credentials)

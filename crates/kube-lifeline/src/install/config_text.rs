@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use lifeline_client::Problem;
+use lifeline_problem::Problem;
 use serde_json::{Map, Value};
 
 use crate::config::{CONFIG_FILE, Config};

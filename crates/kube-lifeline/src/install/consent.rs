@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{IsTerminal, stdin};
 
-use lifeline_client::{OrProblem, Problem, plain};
+use lifeline_problem::{OrProblem, Problem, plain};
 
 use crate::cli::Consent;
 use crate::screen;

@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use lifeline_client::names::{Upstream, is_here};
-use lifeline_client::{ApiClient, Credentials, EndpointsReader, Kubeconfig, Problem, tcp};
+use lifeline_client::{ApiClient, Credentials, EndpointsReader, Kubeconfig, tcp};
 use lifeline_fence::Fault;
-use lifeline_node::install::{self as steps, Route, Wanted};
+use lifeline_node::install::{self as steps, KubeletRoute, WantedInstall};
 use lifeline_node::port::{self, LISTEN_ELSEWHERE, UsualPort};
 use lifeline_node::{Kubelet, LocalApiserver, fence};
 use lifeline_policy::Prefer;
+use lifeline_problem::Problem;
 
 use super::config_text::with_settings;
 use super::consent::say;
@@ -21,7 +22,10 @@ const HEADER: &str =
     "# Written by `kube-lifeline install`. After a change: systemctl reload kube-lifeline\n";
 
 /// The flags over the config, with what neither says filled in. It changes nothing.
-pub(super) async fn work_out(args: &InstallArgs, kubelet: &Kubelet) -> Result<Wanted, Error> {
+pub(super) async fn work_out(
+    args: &InstallArgs,
+    kubelet: &Kubelet,
+) -> Result<WantedInstall, Error> {
     let (old_text, configured) = read_config()?;
     let mut config = args.config.clone().over(configured.clone());
     // The unit does not run in this folder.
@@ -37,7 +41,7 @@ pub(super) async fn work_out(args: &InstallArgs, kubelet: &Kubelet) -> Result<Wa
         config.upstream.push(Target(upstream));
     }
     let is_master =
-        args.join == Some(Role::ControlPlane) || LocalApiserver::find(config.host_root()).is_some();
+        args.join == Some(Role::ControlPlane) || LocalApiserver::find(&config.host()).is_some();
     if is_master {
         config.prefer.get_or_insert(Preference(Prefer::Local));
     }
@@ -48,7 +52,7 @@ pub(super) async fn work_out(args: &InstallArgs, kubelet: &Kubelet) -> Result<Wa
         warn_unless_fence_works();
     }
     let log_format = |config: &Config| config.log_format.unwrap_or_default();
-    Ok(Wanted {
+    Ok(WantedInstall {
         listen,
         listeners: config.listen(),
         fence: config.fence(),
@@ -79,7 +83,7 @@ fn find_kubeconfig(
     kubelet: &Kubelet,
     join: Option<Role>,
 ) -> Result<Option<Kubeconfig>, Problem> {
-    let located = Kubeconfig::locate(config.kubeconfig.as_deref()).ok();
+    let located = Kubeconfig::locate(config.kubeconfig.as_deref(), &config.host()).ok();
     let real = |path: &Path| path.canonicalize().ok();
     if let Some(in_use) = kubelet.kubeconfig.as_ref().filter(|path| path.exists())
         && located.as_deref().and_then(real) != real(in_use)
@@ -96,7 +100,7 @@ fn find_kubeconfig(
         }
         config.kubeconfig = Some(in_use.clone());
     }
-    match (Kubeconfig::load(config.kubeconfig.as_deref()), join) {
+    match (config.load_kubeconfig(), join) {
         (Ok(kubeconfig), None) => Ok(Some(kubeconfig)),
         (Ok(kubeconfig), Some(_)) => Ok(Some(kubeconfig).filter(|found| !found.is_for_bootstrap())),
         (Err(_), Some(_)) if located.as_ref().is_none_or(|path| !path.exists()) => Ok(None),
@@ -108,18 +112,18 @@ fn find_kubeconfig(
 }
 
 fn choose_listener(config: &mut Config, args: &InstallArgs) -> Result<SocketAddr, Problem> {
-    let root = config.host_root().to_owned();
+    let host = config.host();
     let is_to_be_master = args.join == Some(Role::ControlPlane);
     if args.config.listen.is_empty() {
         // On a worker that has been made a master. kubeadm wants the port free even before that.
         let is_lost = |address: SocketAddr| {
-            port::check_unclaimed(address, &root).is_err()
+            port::check_unclaimed(address, &host).is_err()
                 || (is_to_be_master && address.port() == port::LISTEN.port())
         };
         config.listen.retain(|address| !is_lost(address.0));
     }
     if config.listen.is_empty() {
-        let usual = UsualPort::survey(&root);
+        let usual = UsualPort::survey(&host);
         let (address, why) = if is_to_be_master {
             (LISTEN_ELSEWHERE, "this host is to have an apiserver".into())
         } else {
@@ -128,7 +132,7 @@ fn choose_listener(config: &mut Config, args: &InstallArgs) -> Result<SocketAddr
         say(&format!("The proxy will listen on {address}: {why}."));
         config.listen.push(Address(address));
     }
-    steps::check_listeners(&config.listen(), &root)
+    steps::check_listeners(&config.listen(), &host)
 }
 
 fn server_of(kubeconfig: Option<&Kubeconfig>, config: &Config) -> Result<Upstream, Problem> {
@@ -149,7 +153,7 @@ async fn prove(
     listen: SocketAddr,
     kubeconfig: Option<Kubeconfig>,
     kubelet: &Kubelet,
-) -> Result<Option<Route>, Problem> {
+) -> Result<Option<KubeletRoute>, Problem> {
     let Some(kubeconfig) = kubeconfig else {
         kubelet.check_dials(&steps::join_server(listen)?, None)?;
         return resolve(config).await.map(|_| None);
@@ -183,8 +187,8 @@ async fn prove(
     }
 
     let mut masters = [vec![first], others].concat();
-    masters.extend(lifeline_node::find_local(config.host_root(), &masters));
-    Ok(Some(Route {
+    masters.extend(lifeline_node::find_local(&config.host(), &masters));
+    Ok(Some(KubeletRoute {
         is_taken: is_name_usable && kubeconfig.verified_name() == name,
         kubeconfig,
         name,

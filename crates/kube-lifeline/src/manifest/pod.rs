@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use lifeline_client::mirror;
+use lifeline_files::MIRROR_VARIABLE;
 use serde_json::Value;
 
 use super::mounts::Mount;
@@ -134,7 +134,7 @@ pub(super) fn spec(
     sources.host_root.clone_from(&config.host_root);
     let mirror_args = arguments(&sources);
     let grace = config.shutdown_delay().as_secs() + 5;
-    let variable = mirror::VARIABLE;
+    let variable = MIRROR_VARIABLE;
     let liveness = config.admin().map(liveness_probe).unwrap_or_default();
     let (state_mount, state_volume) = volumes("state", &[state]);
     let (host_mounts, host_volumes) = volumes("host", originals);

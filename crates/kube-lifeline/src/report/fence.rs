@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use lifeline_client::Problem;
+use lifeline_problem::Problem;
 use lifeline_proxy::status::{FenceStatus, HelperState};
 use serde::{Deserialize, Serialize};
 

@@ -1,7 +1,8 @@
 //! Splits the process in two: a helper that may change the firewall, and a proxy that may not.
 
-use lifeline_client::{OrProblem, Problem, tcp};
+use lifeline_client::tcp;
 use lifeline_fence::{Fault, Helper, Privileges};
+use lifeline_problem::{OrProblem, Problem};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::{FENCE_HELPER, PROGRAM};

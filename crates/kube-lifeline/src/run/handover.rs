@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
-use lifeline_client::{OrProblem, Problem};
+use lifeline_problem::{OrProblem, Problem};
 use lifeline_proxy::Carried;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};

@@ -3,33 +3,35 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpListener};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
-use lifeline_client::task::Task;
-use lifeline_client::{Kubeconfig, OrProblem, Problem};
 use lifeline_node::port::{self, LISTEN, LISTEN_ELSEWHERE};
 use lifeline_node::sockets;
+use lifeline_problem::{OrProblem, Problem};
+use lifeline_proxy::task::Task;
 use lifeline_proxy::{Handle, inherit};
 use socket2::SockRef;
 use tracing::{info, warn};
 
 use super::handover::{CarriedListener, Origin};
-use super::tenure::{Look, Tenure};
+use super::port_state::{ClaimCheck, PortState};
 use crate::config::Config;
+
+const FIRST_FROM_SYSTEMD: RawFd = 3;
 
 #[derive(Default)]
 pub(super) struct Listeners {
     inherited: Vec<SocketAddr>,
     /// systemd's sockets or the last binary's, until the proxy has started.
     waiting: BTreeMap<SocketAddr, TcpListener>,
-    wanted: BTreeMap<SocketAddr, Tenure>,
+    wanted: BTreeMap<SocketAddr, PortState>,
     /// Those that stand in for a claimed one. They stay, since a client may have been sent there.
     spares: BTreeSet<SocketAddr>,
     serving: BTreeMap<SocketAddr, (TcpListener, Task)>,
 }
 
 /// The addresses that the proxy wants. Unlike [`Listeners`], it can go to another thread.
-pub(super) struct Held {
+pub(super) struct WantedAddresses {
     inherited: Vec<SocketAddr>,
     wanted: Vec<SocketAddr>,
     spares: BTreeSet<SocketAddr>,
@@ -87,10 +89,10 @@ impl Listeners {
         } in carried
         {
             let socket = socket.and_then(|descriptor| inherit(descriptor).ok());
-            let tenure = if socket.is_some() {
-                Tenure::Ours
+            let state = if socket.is_some() {
+                PortState::Ours
             } else {
-                Tenure::GIVEN_UP
+                PortState::GIVEN_UP
             };
             listeners
                 .waiting
@@ -100,14 +102,14 @@ impl Listeners {
                 .extend((origin == Origin::Systemd).then_some(address));
             match origin {
                 Origin::Spare => _ = listeners.spares.insert(address),
-                _ => _ = listeners.wanted.insert(address, tenure),
+                _ => _ = listeners.wanted.insert(address, state),
             }
         }
         listeners
     }
 
-    pub(super) fn held(&self) -> Held {
-        Held {
+    pub(super) fn held(&self) -> WantedAddresses {
+        WantedAddresses {
             inherited: self.inherited.clone(),
             wanted: self.wanted.keys().copied().collect(),
             spares: self.spares.clone(),
@@ -128,12 +130,12 @@ impl Listeners {
         self.wanted.retain(|each, _| bound.addresses.contains(each));
         for &address in &bound.addresses {
             let is_claimed = matches!(bound.new.get(&address), Some(None));
-            let tenure = if is_claimed {
-                Tenure::GIVEN_UP
+            let state = if is_claimed {
+                PortState::GIVEN_UP
             } else {
-                Tenure::Ours
+                PortState::Ours
             };
-            self.wanted.entry(address).or_insert(tenure);
+            self.wanted.entry(address).or_insert(state);
         }
         let new = bound.new.into_iter();
         let new = new.filter_map(|(address, socket)| Some((address, socket?)));
@@ -143,35 +145,35 @@ impl Listeners {
                 "check the limit on open files",
             )?;
         }
-        self.follow_tenures(handle);
+        self.follow_states(handle);
         Ok(())
     }
 
     /// Takes in one look at each address. Gives the first that the proxy has lost.
     pub(super) fn review(
         &mut self,
-        looks: Vec<(SocketAddr, Look)>,
+        looks: Vec<(SocketAddr, ClaimCheck)>,
         handle: &Handle,
     ) -> Option<SocketAddr> {
         for (address, look) in looks {
             let entry = self.wanted.entry(address);
-            entry.and_modify(|tenure| *tenure = tenure.after(look));
+            entry.and_modify(|state| *state = state.after(look));
         }
-        self.follow_tenures(handle);
+        self.follow_states(handle);
         self.lost().next()
     }
 
     fn lost(&self) -> impl Iterator<Item = SocketAddr> {
-        let lost = self.wanted.iter().filter(|(_, tenure)| tenure.is_lost());
+        let lost = self.wanted.iter().filter(|(_, state)| state.is_lost());
         lost.map(|(&address, _)| address)
     }
 
-    fn follow_tenures(&mut self, handle: &Handle) {
+    fn follow_states(&mut self, handle: &Handle) {
         let spare = |lost: SocketAddr| SocketAddr::new(lost.ip(), LISTEN_ELSEWHERE.port());
         let spares: Vec<_> = self.lost().map(spare).collect();
         self.spares.extend(spares);
         let mut to_serve = self.all();
-        to_serve.retain(|each| self.wanted.get(each).is_none_or(|tenure| tenure.listens()));
+        to_serve.retain(|each| self.wanted.get(each).is_none_or(|state| state.listens()));
 
         for (address, (socket, _)) in self
             .serving
@@ -207,7 +209,7 @@ impl Listeners {
 }
 
 /// Each of these blocks.
-impl Held {
+impl WantedAddresses {
     /// Binds all that is new, or nothing.
     pub(super) fn bind(&self, config: &Config, on_claim: OnClaim) -> Result<Bound, Problem> {
         let mut addresses = [config.listen(), self.inherited.clone()].concat();
@@ -226,7 +228,7 @@ impl Held {
             if known.into_iter().any(|&each| each == address) {
                 continue;
             }
-            let socket = match (port::check_unclaimed(address, config.host_root()), on_claim) {
+            let socket = match (port::check_unclaimed(address, &config.host()), on_claim) {
                 (Ok(()), _) => {
                     Some(port::listen(address).map_err(|error| port::explain(address, &error))?)
                 }
@@ -240,19 +242,19 @@ impl Held {
     }
 
     /// `can_serve` is whether the proxy has a usable backend.
-    pub(super) fn look(&self, config: &Config, can_serve: bool) -> Vec<(SocketAddr, Look)> {
+    pub(super) fn look(&self, config: &Config, can_serve: bool) -> Vec<(SocketAddr, ClaimCheck)> {
         let is_reached = |address| {
             sockets::tcp_sockets()
                 .iter()
                 .any(|each| each.remote == address)
         };
         let look_at = |address| {
-            if port::check_unclaimed(address, config.host_root()).is_ok() {
-                Look::Unclaimed
+            if port::check_unclaimed(address, &config.host()).is_ok() {
+                ClaimCheck::Unclaimed
             } else if can_serve && kubelet_dials(config, address) && !is_reached(address) {
-                Look::Stranding
+                ClaimCheck::Stranding
             } else {
-                Look::Claimed
+                ClaimCheck::Claimed
             }
         };
         self.wanted
@@ -263,13 +265,19 @@ impl Held {
 }
 
 fn kubelet_dials(config: &Config, address: SocketAddr) -> bool {
-    let kubeconfig = Kubeconfig::load(config.kubeconfig.as_deref());
+    let kubeconfig = config.load_kubeconfig();
     kubeconfig.is_ok_and(|found| config.resolver(vec![address]).is_the_proxy(&found.server))
 }
 
 fn from_systemd() -> io::Result<BTreeMap<SocketAddr, TcpListener>> {
     let mut listeners = BTreeMap::new();
-    for descriptor in sd_notify::listen_fds()? {
+    // Not `sd_notify::listen_fds`, which marks each descriptor as one that is taken already.
+    let number = |name| std::env::var(name).ok()?.parse::<RawFd>().ok();
+    if number("LISTEN_PID") != RawFd::try_from(std::process::id()).ok() {
+        return Ok(listeners);
+    }
+    let count = number("LISTEN_FDS").unwrap_or(0);
+    for descriptor in FIRST_FROM_SYSTEMD..FIRST_FROM_SYSTEMD.saturating_add(count) {
         let listener = TcpListener::from(inherit(descriptor)?);
         // An earlier run may have given it up.
         if SockRef::from(&listener).is_listener()? {

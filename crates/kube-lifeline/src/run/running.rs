@@ -6,10 +6,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use lifeline_client::task::{self, Task};
-use lifeline_client::{OrProblem, Problem};
-use lifeline_node::Owner;
+use lifeline_node::{Owner, conntrack};
 use lifeline_policy::Tenant;
+use lifeline_problem::{OrProblem, Problem};
+use lifeline_proxy::task::{self, Task};
 use lifeline_proxy::{Beginning, Control, Handle};
 use tokio::signal::unix::Signal;
 use tokio::sync::watch;
@@ -17,9 +17,9 @@ use tokio::time::{MissedTickBehavior, timeout};
 use tracing::{error, info, warn};
 
 use super::blocking::off_thread;
+use super::config_in_force::{Candidate, ConfigInForce};
 use super::handover::Handover;
 use super::listeners::Listeners;
-use super::settings::{Candidate, Settings};
 use super::{fence, successor, survey};
 use crate::admin;
 use crate::conditions::{SharedConditions, Upgrades};
@@ -34,7 +34,7 @@ const BETWEEN_REVIEWS: Duration = Duration::from_secs(2);
 pub(super) struct Running {
     /// Where the next binary is looked for.
     program: PathBuf,
-    settings: Settings,
+    settings: ConfigInForce,
     config: watch::Sender<Config>,
     handle: Handle,
     listeners: Listeners,
@@ -50,7 +50,7 @@ impl Running {
         let (program, listeners, (settings, candidate), beginning) = match Handover::inherit()? {
             Some(handover) => {
                 let listeners = Listeners::resume(&handover.listeners);
-                let settings = Settings::resume(flags, handover.config, &listeners.held())?;
+                let settings = ConfigInForce::resume(flags, handover.config, &listeners.held())?;
                 conditions.borrow_mut().upgrades = Upgrades {
                     done: handover.upgrades.done + 1,
                     at: Some(unix_seconds(SystemTime::now())),
@@ -65,9 +65,9 @@ impl Running {
                 )
             }
             None => {
-                lifeline_node::mirror::wait_until_filled();
+                lifeline_node::mirror::wait_until_filled(&flags.given.host());
                 let listeners = Listeners::inherit()?;
-                let settings = Settings::at_start(flags, &listeners.held())?;
+                let settings = ConfigInForce::at_start(flags, &listeners.held())?;
                 let helper = fence::split_off(&settings.1.config)?;
                 (
                     successor::own_path(),
@@ -150,6 +150,10 @@ impl Running {
         let mut handover =
             Handover::new(self.program.clone(), self.settings.text().into(), upgrades);
         handover.listeners = self.listeners.carry();
+        // The trial reads all that there is to hand over now. It gets none of the descriptors.
+        let stopping = || Problem::bare("the proxy is stopping");
+        let sample = self.handle.hand_over(|carried| carried).await;
+        handover.proxy = sample.ok_or_else(stopping)?;
         let trial =
             off_thread(move || successor::try_out(&handover).map(|tried| (handover, tried)));
         // The trial has a bound of its own, which a sick disk can keep it from reaching.
@@ -159,9 +163,7 @@ impl Running {
             handover.proxy = carried;
             successor::become_it(&handover, &tried)
         });
-        Err(failure
-            .await
-            .unwrap_or(Problem::bare("the proxy is stopping")))
+        Err(failure.await.unwrap_or_else(stopping))
     }
 
     async fn reload(&mut self) {
@@ -183,11 +185,9 @@ impl Running {
         let Some(status) = self.handle.status().await else {
             return;
         };
-        if let Some(candidate) = self.settings.review(&status, self.listeners.held()).await
-            && let Err(problem) = self.put_in_force(candidate)
-        {
-            self.conditions.borrow_mut().config = Some(problem);
-        }
+        self.settings.keep_if_it_works(&status).await;
+        let conntrack = off_thread(conntrack::full_table).await;
+        self.conditions.borrow_mut().conntrack = conntrack;
 
         let is_full = status.connections >= status.max_connections;
         let most_connections = status.largest_share.filter(|_| is_full).unzip().0;

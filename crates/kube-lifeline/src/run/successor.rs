@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use lifeline_client::file::Stamps;
-use lifeline_client::{OrProblem, Problem};
+use lifeline_files::Stamps;
+use lifeline_problem::{OrProblem, Problem};
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::handover::{self, Handover};
@@ -38,7 +38,7 @@ pub(super) fn own_path() -> PathBuf {
 /// The new binary's side of [`try_out`].
 pub(crate) fn stand_trial(flags: &Flags) -> Result<(), Error> {
     let handover = Handover::read(io::stdin())?;
-    lifeline_node::mirror::wait_until_filled();
+    lifeline_node::mirror::wait_until_filled(&flags.given.host());
     flags.load()?;
     flags.over_text(&handover.config)?;
     screen::print(&format!("{CONSENT}\n"));
@@ -49,10 +49,10 @@ pub(crate) fn stand_trial(flags: &Flags) -> Result<(), Error> {
 pub(super) fn try_out(sample: &Handover) -> Result<Stamps, Problem> {
     let mut tried = Stamps::default();
     tried.add(&sample.program);
-    let (succeeded, said) = run_trial(sample).or_problem("it does not run", PUT_ONE_THERE)?;
-    let line = |start| said.lines().find_map(|line| line.strip_prefix(start));
+    let (succeeded, output) = run_trial(sample).or_problem("it does not run", PUT_ONE_THERE)?;
+    let line = |start| output.lines().find_map(|line| line.strip_prefix(start));
     match (line("error: "), line("help: ")) {
-        _ if succeeded && said.lines().last() == Some(CONSENT) => Ok(tried),
+        _ if succeeded && output.lines().last() == Some(CONSENT) => Ok(tried),
         (Some(what), Some(help)) => Err(Problem::new(what, help)),
         // The command line's parser has refused the trial, or a flag.
         (Some(what), None) => Err(Problem::new(
@@ -89,10 +89,10 @@ fn run_trial(sample: &Handover) -> io::Result<(bool, String)> {
         }
         std::thread::sleep(Duration::from_millis(5));
     };
-    let mut said = Vec::new();
+    let mut output = Vec::new();
     answer.rewind()?;
-    answer.take(LONGEST_ANSWER).read_to_end(&mut said)?;
-    Ok((status.success(), String::from_utf8_lossy(&said).into()))
+    answer.take(LONGEST_ANSWER).read_to_end(&mut output)?;
+    Ok((status.success(), String::from_utf8_lossy(&output).into()))
 }
 
 /// Returns only if it has failed, and then nothing has changed.

@@ -6,10 +6,11 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use lifeline_client::names::is_here;
-use lifeline_client::{ApiClient, Credentials, Kubeconfig, Problem, service};
-use lifeline_node::fence::Beacon;
+use lifeline_client::{ApiClient, Credentials, Kubeconfig, service};
+use lifeline_node::fence::FencingMarker;
 use lifeline_node::install::Record;
-use lifeline_node::{Client, ClientFinder};
+use lifeline_node::{ClientFinder, FoundClient};
+use lifeline_problem::Problem;
 use lifeline_proxy::Handle;
 use lifeline_proxy::status::{HelperState, Status};
 use tokio::sync::watch;
@@ -20,7 +21,7 @@ use crate::config::Config;
 
 const BETWEEN_SURVEYS: Duration = Duration::from_secs(4);
 /// While the kubelet is not seen, so that `status` is right by the time that `install` ends.
-const BETWEEN_SURVEYS_IN_DOUBT: Duration = Duration::from_secs(1);
+const BETWEEN_SURVEYS_WITHOUT_KUBELET: Duration = Duration::from_secs(1);
 /// A kubelet that restarts, or one `kubectl` command, is over sooner.
 const LASTING: Duration = Duration::from_millis(3500);
 /// For each survey. It is enough for about ten pods.
@@ -35,15 +36,15 @@ pub(super) async fn run(
     conditions: SharedConditions,
 ) -> Infallible {
     let mut surveyor = Surveyor::default();
-    let mut beacon = Beacon::default();
+    let mut marker = FencingMarker::default();
     let mut next_service_lookup = Instant::now();
     loop {
         let config = config.borrow().clone();
         if let Some(status) = handle.status().await {
-            beacon.set(is_fencing(&status));
+            marker.set(is_fencing(&status));
             let usable = status.backends.iter().find(|backend| backend.view.usable);
             let via = usable.map(|backend| backend.view.address);
-            let kubeconfig = config.kubeconfig.clone();
+            let for_service = config.clone();
             let coverage;
             (surveyor, coverage) = off_thread(move || {
                 let coverage = surveyor.survey(&config, &status);
@@ -57,7 +58,8 @@ pub(super) async fn run(
             if let Some(via) =
                 via.filter(|_| lacks_service && Instant::now() >= next_service_lookup)
                 && let Ok(credentials) = off_thread(move || {
-                    Kubeconfig::load(kubeconfig.as_deref())
+                    for_service
+                        .load_kubeconfig()
                         .map(|found| Credentials::for_probes(&found))
                 })
                 .await
@@ -69,7 +71,7 @@ pub(super) async fn run(
             }
         }
         let pause = match surveyor.kubelet_missed {
-            Some(_) => BETWEEN_SURVEYS_IN_DOUBT,
+            Some(_) => BETWEEN_SURVEYS_WITHOUT_KUBELET,
             None => BETWEEN_SURVEYS,
         };
         tokio::time::sleep(pause).await;
@@ -88,7 +90,7 @@ struct Surveyor {
     /// Since when the kubelet has not been going through the proxy.
     kubelet_missed: Option<Instant>,
     /// Since when each has been going past it.
-    bypassing: BTreeMap<Client, Instant>,
+    bypassing: BTreeMap<FoundClient, Instant>,
 }
 
 impl Surveyor {
@@ -97,7 +99,7 @@ impl Surveyor {
         // Another proxy on the same node, such as one that is run by hand, is not the installed
         // one.
         let is_ours = |listen: &SocketAddr| status.own_addresses.contains(listen);
-        let Some(listen) = Record::installed_listener().filter(is_ours) else {
+        let Some(listen) = Record::installed_listener(&config.host()).filter(is_ours) else {
             self.kubelet_missed = None;
             return None;
         };
@@ -111,7 +113,7 @@ impl Surveyor {
             (kubelet_problem.as_ref()).map(|_| self.kubelet_missed.unwrap_or(now));
         let has_lasted = |since: Instant| now - since >= LASTING;
 
-        let fenced = is_fencing(status) || Beacon::is_lit();
+        let fenced = is_fencing(status) || FencingMarker::exists();
         if fenced {
             clients.clear();
         } else {
@@ -144,7 +146,7 @@ impl Surveyor {
     }
 }
 
-fn describe(Client { owner, remote }: &Client) -> Unprotected {
+fn describe(FoundClient { owner, remote }: &FoundClient) -> Unprotected {
     Unprotected {
         client: (owner.as_ref()).map_or("an unknown process".into(), |owner| owner.name.clone()),
         pid: owner.as_ref().and_then(|owner| owner.pid),
@@ -155,23 +157,23 @@ fn describe(Client { owner, remote }: &Client) -> Unprotected {
 fn kubelet_problem(
     config: &Config,
     listen: SocketAddr,
-    clients: &BTreeSet<Client>,
+    clients: &BTreeSet<FoundClient>,
 ) -> Option<Problem> {
     let run_install = "run `kube-lifeline install`";
     // The file counts even for a kubelet that is still connected, since it decides the next start.
-    if let Ok(Kubeconfig { path, server, .. }) = Kubeconfig::load(config.kubeconfig.as_deref())
+    if let Ok(Kubeconfig { path, server, .. }) = config.load_kubeconfig()
         && !config.resolver(vec![listen]).is_the_proxy(&server)
     {
         let what = format!("{} points at {server}, not at the proxy", path.display());
         return Some(Problem::new(what, run_install));
     }
     // Where the kernel names no owner, any client may be the kubelet.
-    let may_be_kubelet = |client: &Client| client.is(KUBELET) || client.owner.is_none();
+    let may_be_kubelet = |client: &FoundClient| client.is(KUBELET) || client.owner.is_none();
     if (clients.iter()).any(|client| client.remote == listen && may_be_kubelet(client)) {
         return None;
     }
     Some(match clients.iter().find(|client| client.is(KUBELET)) {
-        Some(Client { remote, .. }) => {
+        Some(FoundClient { remote, .. }) => {
             Problem::new(format!("it is connected straight to {remote}"), run_install)
         }
         None => Problem::new(

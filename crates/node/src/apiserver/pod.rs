@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use lifeline_client::yaml;
+use lifeline_files::yaml;
 use serde::{Deserialize, Serialize};
 
 const PROGRAM: &str = "kube-apiserver";
@@ -22,7 +22,7 @@ pub(crate) struct Claim {
 pub(super) enum Reading {
     Claims(Claim),
     /// It may be meant as an apiserver's, but has a typo or a value that only the pod will know.
-    InDoubt,
+    Unclear,
     Other,
 }
 
@@ -71,7 +71,7 @@ pub(super) fn read(stem: &str, text: &str) -> Reading {
     match runs_it.or(by_file_name).map(Container::claim) {
         Some(Some(claim)) => Reading::Claims(claim),
         None if !is_named_so => Reading::Other,
-        _ => Reading::InDoubt,
+        _ => Reading::Unclear,
     }
 }
 
@@ -166,11 +166,11 @@ mod tests {
             ("--bind-address=10.0.0.1", claims("10.0.0.1", 6443)),
             ("--bind-address=$(HOST_IP)", claims("the node's", 6443)),
             ("--secure-port=${PORT}", claims("::", 443)),
-            ("--bind-address=$(SECRET)", Reading::InDoubt),
-            ("--bind-address=$(UNSET)", Reading::InDoubt),
-            ("--bind-address=10.0.0", Reading::InDoubt),
-            ("--bind-adress=10.0.0.1", Reading::InDoubt),
-            ("-secure-port=443", Reading::InDoubt),
+            ("--bind-address=$(SECRET)", Reading::Unclear),
+            ("--bind-address=$(UNSET)", Reading::Unclear),
+            ("--bind-address=10.0.0", Reading::Unclear),
+            ("--bind-adress=10.0.0.1", Reading::Unclear),
+            ("-secure-port=443", Reading::Unclear),
         ] {
             let command = format!("command: [sh, -c, 'exec /bin/kube-apiserver {flags}']");
             let pod = format!("spec: {{containers: [{{name: log}}, {{{command}, {env}}}]}}");
@@ -179,7 +179,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_file_that_is_named_for_the_apiserver_can_be_in_doubt_of_being_its_manifest() {
+    fn only_a_file_that_is_named_for_the_apiserver_can_count_as_its_broken_manifest() {
         let health = "spec: {containers: [{command: [/kube-apiserver-healthcheck]}]}";
         assert_eq!(read("kube-apiserver-healthcheck", health), Reading::Other);
         for broken in [
@@ -187,7 +187,7 @@ mod tests {
             "spec: [kube-apiserver",
             "spec: {containers: [{comand: []}]}",
         ] {
-            assert_eq!(read("bootstrap-apiserver", broken), Reading::InDoubt);
+            assert_eq!(read("bootstrap-apiserver", broken), Reading::Unclear);
             assert_eq!(read("etcd", broken), Reading::Other);
         }
     }

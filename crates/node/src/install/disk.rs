@@ -4,7 +4,8 @@ use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use lifeline_client::{OrProblem, Problem, file};
+use lifeline_files::file;
+use lifeline_problem::{OrProblem, Problem};
 
 /// Apart from the state folder, which the proxy can write to.
 pub(super) const RECORD_FOLDER: &str = "/var/lib/kube-lifeline-install";
@@ -52,15 +53,15 @@ pub(super) fn remove(path: &Path) -> Result<(), Problem> {
 }
 
 /// Some files as they were before one run.
-pub(super) struct Snapshot(Vec<(PathBuf, Option<Vec<u8>>)>);
+pub(super) struct FileBackups(Vec<(PathBuf, Option<Vec<u8>>)>);
 
-impl Snapshot {
-    pub(super) fn of(paths: impl IntoIterator<Item = PathBuf>) -> Snapshot {
+impl FileBackups {
+    pub(super) fn of(paths: impl IntoIterator<Item = PathBuf>) -> FileBackups {
         let with_bytes = |path: PathBuf| {
             let bytes = fs::read(&path).ok();
             (path, bytes)
         };
-        Snapshot(paths.into_iter().map(with_bytes).collect())
+        FileBackups(paths.into_iter().map(with_bytes).collect())
     }
 
     /// Says whether any had changed.

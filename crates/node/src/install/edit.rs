@@ -6,8 +6,10 @@
 use std::ops::Range;
 use std::path::Path;
 
+use lifeline_client::Kubeconfig;
 use lifeline_client::names::Upstream;
-use lifeline_client::{Kubeconfig, Problem, yaml};
+use lifeline_files::yaml;
+use lifeline_problem::Problem;
 use serde_json::Value;
 
 const QUOTES: [char; 2] = ['"', '\''];

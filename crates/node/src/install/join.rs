@@ -6,8 +6,10 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
+use lifeline_client::Kubeconfig;
 use lifeline_client::names::Upstream;
-use lifeline_client::{Kubeconfig, Problem};
+use lifeline_files::Host;
+use lifeline_problem::Problem;
 
 use super::disk::{read_exactly, write};
 use super::record::Record;
@@ -34,7 +36,7 @@ pub async fn before_kubelet() -> Result<(), Problem> {
         return Ok(());
     };
     let server = join_server(record.listen)?;
-    let load = |path: &str| Kubeconfig::load(Some(path.as_ref()));
+    let load = |path: &str| Kubeconfig::load(Some(path.as_ref()), &Host::default());
     if Path::new(KUBECONFIG).exists() {
         if load(KUBECONFIG)?.server == server {
             dial_by_address(&mut record)?;

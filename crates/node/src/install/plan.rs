@@ -6,9 +6,11 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use lifeline_client::{Kubeconfig, OrProblem, Problem};
+use lifeline_client::Kubeconfig;
+use lifeline_files::Host;
+use lifeline_problem::{OrProblem, Problem};
 
-use super::disk::{Snapshot, remove, write};
+use super::disk::{FileBackups, remove, write};
 use super::record::{BACKUP, Change, INSTALLED, Record, kept};
 use super::repoint::Repoint;
 use super::sign_in::sign_in;
@@ -21,10 +23,10 @@ use crate::systemctl::{KUBELET, is_active, systemctl};
 const KUBELET_SETTLES: Duration = Duration::from_secs(3);
 
 /// Checks that the proxy can have all of `listeners`, and gives the one for the kubelet to dial.
-pub fn check_listeners(listeners: &[SocketAddr], host_root: &Path) -> Result<SocketAddr, Problem> {
+pub fn check_listeners(listeners: &[SocketAddr], host: &Host) -> Result<SocketAddr, Problem> {
     let proxy_is_active = systemd::proxy_is_active();
     for &address in listeners {
-        port::check_unclaimed(address, host_root)?;
+        port::check_unclaimed(address, host)?;
         let Some(holder) = Holder::of(address) else {
             continue;
         };
@@ -46,7 +48,7 @@ pub fn check_listeners(listeners: &[SocketAddr], host_root: &Path) -> Result<Soc
     })
 }
 
-pub struct Wanted {
+pub struct WantedInstall {
     /// The one of `listeners` that the kubelet is to dial.
     pub listen: SocketAddr,
     pub listeners: Vec<SocketAddr>,
@@ -58,11 +60,11 @@ pub struct Wanted {
     /// Whether a later `kubeadm join` is to go through the proxy.
     pub at_join: bool,
     /// `None` on a node that has yet to join.
-    pub route: Option<Route>,
+    pub route: Option<KubeletRoute>,
 }
 
 /// The kubelet's way through the proxy.
-pub struct Route {
+pub struct KubeletRoute {
     pub kubeconfig: Kubeconfig,
     /// The name that the kubelet will look for in the apiserver's certificate.
     pub name: String,
@@ -89,13 +91,13 @@ pub struct Plan {
     /// Unit files of an earlier install that are no longer wanted.
     stale: Vec<PathBuf>,
     proxy: ProxyStep,
-    route: Option<Route>,
+    route: Option<KubeletRoute>,
     repoint: Option<Repoint>,
     restarts_kubelet: bool,
 }
 
 impl Plan {
-    pub fn new(wanted: Wanted, kubelet: &Kubelet) -> Result<Plan, Problem> {
+    pub fn new(wanted: WantedInstall, kubelet: &Kubelet) -> Result<Plan, Problem> {
         let record = Record::load()?;
         let was_cut_short = record.as_ref().is_some_and(|record| !record.finished);
         let record = record.unwrap_or_else(Record::of_nothing);
@@ -149,7 +151,8 @@ impl Plan {
             ProxyStep::Restart => Some(format!("restart {SERVICE}, whose clients then reconnect")),
             ProxyStep::StartBothUnits => Some(format!("enable and start {SOCKET} and {SERVICE}")),
         });
-        if let Some((repoint, Route { name, .. })) = self.repoint.as_ref().zip(self.route.as_ref())
+        if let Some((repoint, KubeletRoute { name, .. })) =
+            self.repoint.as_ref().zip(self.route.as_ref())
         {
             steps.extend([
                 format!("make a verified, authenticated request through {listen}"),
@@ -163,10 +166,10 @@ impl Plan {
 
     /// If a step fails, the node is put back as this run found it.
     pub async fn carry_out(&self) -> Result<(), Problem> {
-        let kubeconfig = Snapshot::of(self.repoint.iter().map(|each| each.path.clone()));
+        let kubeconfig = FileBackups::of(self.repoint.iter().map(|each| each.path.clone()));
         let written = self.files.iter().map(|change| change.path.clone());
         let records = [Record::path(), kept(BACKUP), kept(INSTALLED)];
-        let others = Snapshot::of(written.chain(self.stale.clone()).chain(records));
+        let others = FileBackups::of(written.chain(self.stale.clone()).chain(records));
         let was_running = systemd::proxy_is_active();
         let Err(problem) = self.take_steps().await else {
             return Ok(());
@@ -242,7 +245,7 @@ impl Plan {
 }
 
 /// The files to write, and those to remove.
-fn file_changes(wanted: &Wanted, record: &Record) -> (Vec<Change>, Vec<PathBuf>) {
+fn file_changes(wanted: &WantedInstall, record: &Record) -> (Vec<Change>, Vec<PathBuf>) {
     let mut texts = vec![wanted.config.clone()];
     texts.extend(systemd::unit_files(&wanted.listeners));
     texts.extend(wanted.fence.then(systemd::fence_drop_in));
@@ -265,7 +268,7 @@ fn file_changes(wanted: &Wanted, record: &Record) -> (Vec<Change>, Vec<PathBuf>)
     (files, stale)
 }
 
-fn proxy_step(wanted: &Wanted, files: &[Change], stale: &[PathBuf]) -> ProxyStep {
+fn proxy_step(wanted: &WantedInstall, files: &[Change], stale: &[PathBuf]) -> ProxyStep {
     let paths: Vec<_> = files.iter().map(|each| &each.path).chain(stale).collect();
     let replaces_program = files.iter().any(|change| change.after.is_none());
     if !systemd::proxy_is_in_place() || paths.iter().any(|path| systemd::is_socket_file(path)) {
@@ -285,7 +288,8 @@ fn proxy_step(wanted: &Wanted, files: &[Change], stale: &[PathBuf]) -> ProxyStep
 fn check_no_other_is_moved(record: &Record, path: &Path) -> Result<(), Problem> {
     let is_another = |other: &&PathBuf| other.canonicalize().ok() != path.canonicalize().ok();
     if let Some(other) = record.kubeconfig.as_ref().filter(is_another)
-        && Kubeconfig::load(Some(other)).is_ok_and(|found| record.points_at_proxy(&found))
+        && Kubeconfig::load(Some(other), &Host::default())
+            .is_ok_and(|found| record.points_at_proxy(&found))
     {
         let what = format!("an earlier install has moved {}", other.display());
         return Err(Problem::new(what, "run `kube-lifeline uninstall` first"));
@@ -293,7 +297,7 @@ fn check_no_other_is_moved(record: &Record, path: &Path) -> Result<(), Problem> 
     Ok(())
 }
 
-async fn restart_kubelet(listen: SocketAddr, route: &Route) -> Result<(), Problem> {
+async fn restart_kubelet(listen: SocketAddr, route: &KubeletRoute) -> Result<(), Problem> {
     systemctl(&["restart", KUBELET])?;
     tokio::time::sleep(KUBELET_SETTLES).await;
     if !is_active(KUBELET) {

@@ -4,12 +4,13 @@ use std::fs;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use lifeline_client::Kubeconfig;
 use lifeline_client::names::ResolverSettings;
-use lifeline_client::{Kubeconfig, OrProblem, Problem};
+use lifeline_files::Host;
+use lifeline_problem::{OrProblem, Problem};
 use serde::{Deserialize, Serialize};
 
 use super::disk::{RECORD_FOLDER, read_exactly, write};
-use super::systemd;
 use crate::fact;
 use crate::port::{LISTEN, LISTEN_ELSEWHERE};
 
@@ -17,7 +18,8 @@ const RECORD: &str = "record.json";
 /// The kubeconfig as it was, and as `install` left it.
 pub(super) const BACKUP: &str = "kubeconfig.backup";
 pub(super) const INSTALLED: &str = "kubeconfig.installed";
-const VERSION: u32 = 1;
+/// Version 1 also has `proxy_was_running`, which nothing reads.
+const VERSION: u32 = 2;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Record {
@@ -25,8 +27,6 @@ pub struct Record {
     /// False from a run's first change until its last check, so the next run knows of a kill.
     pub(super) finished: bool,
     pub listen: SocketAddr,
-    /// Only 0.1.0 goes by it, and needs it to be there.
-    proxy_was_running: bool,
     pub(super) files: Vec<Change>,
     /// Set once the backup is safe, and before the file is changed.
     pub kubeconfig: Option<PathBuf>,
@@ -71,7 +71,6 @@ impl Record {
             version: VERSION,
             finished: false,
             listen: LISTEN,
-            proxy_was_running: systemd::proxy_is_active(),
             files: Vec::new(),
             kubeconfig: None,
         }
@@ -82,8 +81,8 @@ impl Record {
     }
 
     /// Where `install` has sent the kubelet, if it has run here.
-    pub fn installed_listener() -> Option<SocketAddr> {
-        fact::mirrored_or(fact::INSTALLED, || Some(Record::load().ok()??.listen))
+    pub fn installed_listener(host: &Host) -> Option<SocketAddr> {
+        fact::mirrored_or(host, fact::INSTALLED, || Some(Record::load().ok()??.listen))
     }
 
     pub fn load() -> Result<Option<Record>, Problem> {
@@ -107,7 +106,11 @@ impl Record {
                 "run that release's uninstall",
             ));
         }
-        serde_json::from_value(value).or_problem(what, by_hand)
+        let record = serde_json::from_value(value).or_problem(what, by_hand)?;
+        Ok(Record {
+            version: VERSION,
+            ..record
+        })
     }
 
     pub(super) fn save(&self) -> Result<(), Problem> {
@@ -129,7 +132,7 @@ impl Record {
 
     pub(super) fn points_at_proxy(&self, kubeconfig: &Kubeconfig) -> bool {
         let settings = ResolverSettings {
-            host_root: "/".into(),
+            host: Host::default(),
             nameservers: Vec::new(),
             // An install that was moving it between the usual two may have been cut short.
             listeners: vec![self.listen, LISTEN, LISTEN_ELSEWHERE],
@@ -149,20 +152,22 @@ mod tests {
     use super::*;
 
     const FIRST: &str = include_str!("../../../../tests/fixtures/install-record-v1.json");
+    const SECOND: &str = include_str!("../../../../tests/fixtures/install-record-v2.json");
 
     #[test]
-    fn a_version_1_record_opens_whole() {
-        let record = Record::parse(FIRST).unwrap();
-        assert_eq!(
-            serde_json::to_value(record).unwrap(),
-            serde_json::from_str::<serde_json::Value>(FIRST).unwrap()
-        );
+    fn a_record_of_each_version_opens_whole() {
+        for text in [FIRST, SECOND] {
+            assert_eq!(
+                serde_json::to_value(Record::parse(text).unwrap()).unwrap(),
+                serde_json::from_str::<serde_json::Value>(SECOND).unwrap()
+            );
+        }
     }
 
     #[test]
     fn a_newer_or_damaged_record_is_refused_with_the_way_out() {
         assert!(
-            Record::parse(r#"{"version": 2}"#)
+            Record::parse(r#"{"version": 3}"#)
                 .unwrap_err()
                 .what()
                 .contains("newer release")

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use lifeline_client::Problem;
+use lifeline_problem::Problem;
 
 use super::disk::{read_exactly, write};
 use super::edit;

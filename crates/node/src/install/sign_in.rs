@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use futures_util::future::select_ok;
 use lifeline_client::{
-    ApiClient, Credentials, Identity, Kubeconfig, Problem, RequestError, SERVICE_NAME, probes,
+    ApiClient, Credentials, Identity, Kubeconfig, RequestError, SERVICE_NAME, probes,
 };
 use lifeline_policy::CertificateFault;
+use lifeline_problem::Problem;
 
 /// Longer than the proxy holds a client.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use lifeline_client::{OrProblem, Problem};
+use lifeline_problem::{OrProblem, Problem};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use crate::port::LISTEN;
@@ -154,8 +154,8 @@ pub(super) fn upgrade_service() -> Result<(), Problem> {
         .output();
     let (what, help) = ("cannot upgrade the proxy", "see `kube-lifeline status`");
     let output = output.or_problem(what, help)?;
-    let said = String::from_utf8_lossy(&output.stderr);
-    let why = said.lines().find_map(|line| line.strip_prefix("error: "));
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let why = stderr.lines().find_map(|line| line.strip_prefix("error: "));
     if output.status.success() {
         Ok(())
     } else {

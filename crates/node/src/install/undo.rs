@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lifeline_client::Problem;
+use lifeline_problem::Problem;
 
 use super::disk::{remove, write};
 use super::join;

@@ -31,6 +31,9 @@ pub enum DialStep {
     /// Start this attempt beside those in flight, then ask again.
     Attempt(SocketAddr),
     Wait(Time),
+    /// Every backend has long refused connections, and has just refused this one. Tell the client
+    /// so in a way that it does not retry.
+    Refuse,
     GiveUp,
 }
 
@@ -55,6 +58,10 @@ impl Dial {
         let give_up_at = self.began + HOLD;
         if now >= give_up_at {
             return DialStep::GiveUp;
+        }
+        let has_refused = |route: &Route| route.is_down && self.failed.contains(&route.backend);
+        if !order.is_empty() && order.iter().all(has_refused) {
+            return DialStep::Refuse;
         }
         if now >= self.next_attempt {
             self.next_attempt = now + STAGGER;

@@ -6,7 +6,6 @@ const HANDSHAKE_RECORD: u8 = 0x16;
 const MAJOR_VERSION: u8 = 3;
 const CLIENT_HELLO: u8 = 1;
 const ALERT_RECORD: u8 = 0x15;
-const SERVER_NAME: [u8; 2] = [0, 0];
 
 /// What a client's first bytes are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +18,10 @@ pub enum Hello {
 }
 
 impl Hello {
+    /// A fatal `internal_error` alert. client-go tries a GET ten more times after a reset, and not
+    /// after this.
+    pub const REFUSAL: [u8; 7] = [ALERT_RECORD, MAJOR_VERSION, 3, 0, 2, 2, 80];
+
     pub fn of(bytes: &[u8]) -> Hello {
         match *bytes {
             [] | [HANDSHAKE_RECORD] => Hello::Partial,
@@ -55,31 +58,4 @@ impl Hello {
     pub fn is_refused_by(self, first: u8) -> bool {
         self == Hello::Whole && first == ALERT_RECORD
     }
-
-    /// The name in a whole ClientHello's SNI, if it has one that could be a DNS name.
-    pub fn server_name(bytes: &[u8]) -> Option<&str> {
-        // Past the handshake's type and length, the version, and the random.
-        let mut rest = bytes.get(RECORD_HEADER + 4 + 2 + 32..)?;
-        let _session = take_vector(&mut rest, 1)?;
-        let _cipher_suites = take_vector(&mut rest, 2)?;
-        let _compression = take_vector(&mut rest, 1)?;
-        let mut extensions = take_vector(&mut rest, 2)?;
-        loop {
-            let kind = extensions.split_off(..2)?;
-            let mut value = take_vector(&mut extensions, 2)?;
-            if kind == SERVER_NAME {
-                let mut first_entry = take_vector(&mut value, 2)?.get(1..)?;
-                let name = take_vector(&mut first_entry, 2)?;
-                let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
-                let is_name = (1..=253).contains(&name.len()) && name.iter().all(is_allowed);
-                return str::from_utf8(name).ok().filter(|_| is_name);
-            }
-        }
-    }
-}
-
-/// Takes one of TLS's vectors off the front: a length of `width` bytes, and then that many.
-fn take_vector<'a>(bytes: &mut &'a [u8], width: usize) -> Option<&'a [u8]> {
-    let length = bytes.split_off(..width)?.iter();
-    bytes.split_off(..length.fold(0, |length, &byte| length << 8 | usize::from(byte)))
 }

@@ -15,12 +15,8 @@ const LOOK_AGAIN: Duration = secs(1);
 /// less the time to notice that the path is back.
 const RESUMES_WITHIN: Duration = ms(4400);
 const DEAD_AFTER: Duration = secs(5);
-/// At the usual timeout of 200 ms, [`DEAD_AFTER`] holds at least this many. After a lost SYN-ACK
-/// the timeout is 3 s, and it holds one or two, which a lossy link can drop by chance.
-const DEAD_AFTER_RETRIES: u32 = 4;
-/// At 10% loss, about one connection in 50,000 loses four retries by chance.
-const DEAD_AFTER_RETRIES_IF_LOSSY: u32 = 6;
-/// However few the retries were. client-go itself gives a silent connection up after 45 s.
+/// However few the retries were, unless the path is lossy. client-go itself gives a silent
+/// connection up after 45 s.
 const DEAD_AT_LATEST: Duration = secs(30);
 /// A dead flow is cut only with a witness, whose answer may take this long.
 const WITNESS_WAIT: Duration = ms(100);
@@ -41,6 +37,9 @@ pub(crate) struct WriteLimits {
     pub(crate) round_trip: Duration,
     /// The last moment at which the backend was held to be unreachable.
     pub(crate) last_unreachable: Option<Time>,
+    /// How many unanswered retransmissions the path's loss does not explain.
+    pub(crate) dead_after_retries: u32,
+    pub(crate) is_lossy: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -58,7 +57,7 @@ pub(crate) enum WriteFinding {
     },
     DeadFlow {
         since: Time,
-        /// So few tries were lost that they prove it only on a path that loses nothing else.
+        /// It rests on the count of retries, and so on a fresh measure of the path's loss.
         could_be_loss: bool,
     },
 }
@@ -125,11 +124,10 @@ impl WriteWatch {
         let mut could_be_loss = false;
         if let Some(outage_ended) = limits.last_unreachable.filter(|&last| last > since) {
             dead_at = dead_at.max(fair_chance_ends(socket, limits, outage_ended, now));
-        } else if now < since + DEAD_AT_LATEST {
-            let retries = failed_retries(socket, limits);
-            could_be_loss = retries < DEAD_AFTER_RETRIES_IF_LOSSY;
-            if retries < DEAD_AFTER_RETRIES {
-                dead_at = since + DEAD_AT_LATEST;
+        } else if limits.is_lossy || now < since + DEAD_AT_LATEST {
+            could_be_loss = true;
+            if failed_retries(socket, limits) < limits.dead_after_retries {
+                dead_at = now + LOOK_AGAIN;
             }
         }
         if now < suspect_at {

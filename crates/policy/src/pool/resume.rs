@@ -7,9 +7,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::Pool;
+use crate::action::FenceOrders;
 use crate::backend::Backend;
-use crate::checks::State;
-use crate::fence::FenceOrders;
+use crate::recorder::Observation;
 use crate::source::Source;
 use crate::time::Time;
 use crate::verdict::Verdict;
@@ -22,7 +22,7 @@ pub struct Known {
     pub usable: bool,
     pub recovering: bool,
     pub round_trip: Option<Duration>,
-    /// Whether its connections have the lenient keepalives, after a silence.
+    /// Whether its connections have more lenient keepalives than usual.
     pub lenient: bool,
 }
 
@@ -31,7 +31,7 @@ impl Pool {
         let known = |backend: &Backend<'_>| {
             let view = backend.view();
             Known {
-                lenient: self.examiner.reachability.is_lenient(view.address),
+                lenient: !self.monitor.has_strict_keepalives(view.address),
                 address: view.address,
                 sources: view.sources,
                 verdict: view.verdict,
@@ -40,9 +40,7 @@ impl Pool {
                 round_trip: view.round_trip,
             }
         };
-        let members = self.membership.members();
-        let backends = self.examiner.join(members, &self.connections);
-        let backends = backends.iter().map(known).collect();
+        let backends = self.as_of_last_pass().iter().map(known).collect();
         (backends, self.fence_orders.clone())
     }
 
@@ -71,26 +69,21 @@ impl Pool {
     }
 
     fn presume(&mut self, known: &Known, now: Time) {
-        let reachability = &mut self.examiner.reachability;
+        let backend = known.address;
         if let Some(round_trip) = known.round_trip {
-            reachability.measured(known.address, round_trip);
+            self.monitor
+                .record(backend, Observation::RoundTrip(round_trip), now);
         }
-        if known.lenient {
-            reachability.still_unreachable(known.address, now);
+        if known.recovering {
+            self.monitor.resume_probation(backend);
         }
-        let Some(checks) = self.examiner.checks_of(known.address) else {
-            return;
+        let verdict = match known.verdict {
+            _ if known.usable => Some(Verdict::Ready),
+            // These say nothing of its health.
+            Verdict::Unknown | Verdict::Retired => None,
+            verdict => Some(verdict),
         };
-        let health = &mut checks.health;
-        health.urge();
-        match known.verdict {
-            _ if known.usable => health.presume_good(known.recovering, now),
-            Verdict::Unknown | Verdict::Retired => {}
-            Verdict::Slow => health.found(State::Slow, now, now),
-            // For these, any answer of its kernel is evidence to the contrary.
-            Verdict::Unreachable => health.found(State::Unreachable, now, now),
-            Verdict::Unroutable => health.found(State::Unroutable, now, now),
-            verdict => health.found(State::Carried(verdict), now, now),
-        }
+        let inherited = Observation::Inherited(verdict, known.lenient);
+        self.monitor.record(backend, inherited, now);
     }
 }

@@ -1,13 +1,13 @@
 //! One burst of SYN probes, which settles whether a backend's kernel is there.
 //!
-//! Other backends get SYN probes near the burst's start and near its end. Silence from the suspect
+//! Other backends get SYN probes near the burst's start and near its end. UnansweredBurst from the suspect
 //! counts against it only if they answered at both ends, and three more SYNs followed the later
 //! answer.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::round_trip::RoundTrip;
+use crate::round_trip::{ACK_OVERDUE, RoundTrip};
 use crate::time::{Time, ms};
 
 /// Eight were too few at 30% loss.
@@ -16,28 +16,26 @@ const SYNS_AFTER_WITNESS: u32 = 3;
 /// Not from the first SYN on, since most suspicions are one lost packet and end there.
 const OPENING: [u32; 3] = [2, 5, 8];
 const CLOSING_FROM: u32 = 12;
-const SUSPECT_AFTER: Duration = ms(250);
 /// For the last SYN alone. The others have had longer, and any one answer is enough.
 const LAST_WAIT: Duration = ms(75);
 
-/// How long bytes may go unacknowledged before a burst starts.
-pub(crate) fn suspect_after(round_trip: RoundTrip) -> Duration {
-    SUSPECT_AFTER.max(round_trip.known().unwrap_or_default() * 2 + ms(50))
-}
-
 /// The waits of the unreachable verdict, scaled to a backend's round trip.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Pace {
+pub(super) struct BurstPace {
     spacing: Duration,
     last_wait: Duration,
 }
 
-impl Pace {
+impl BurstPace {
     /// `witness` is the round trip to the backend that the burst may have to wait for.
-    pub(super) fn new(unreachable_after: Duration, suspect: RoundTrip, witness: Duration) -> Pace {
-        let sending = unreachable_after.saturating_sub(SUSPECT_AFTER + LAST_WAIT);
+    pub(super) fn new(
+        unreachable_after: Duration,
+        suspect: RoundTrip,
+        witness: Duration,
+    ) -> BurstPace {
+        let sending = unreachable_after.saturating_sub(ACK_OVERDUE + LAST_WAIT);
         let known = suspect.known().unwrap_or_default();
-        Pace {
+        BurstPace {
             // The first witness is asked ten SYNs before its answer is needed.
             spacing: (sending / SYNS).max(known.max(witness) / 8).max(ms(5)),
             last_wait: LAST_WAIT.max(suspect.exchange()).max(witness),
@@ -72,12 +70,12 @@ pub(super) enum BurstStep {
     Open,
     AskSuspect,
     AskSuspectAndWitnesses,
-    Ended(Silence),
+    Ended(UnansweredBurst),
 }
 
 /// A burst that got no answer.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Silence {
+pub(crate) struct UnansweredBurst {
     pub(crate) suspected: Time,
     pub(crate) burst_began: Time,
     pub(crate) witness: Option<SocketAddr>,
@@ -98,17 +96,17 @@ impl Burst {
         }
     }
 
-    pub(super) fn step(&mut self, now: Time, pace: Pace) -> Option<BurstStep> {
+    pub(super) fn step(&mut self, now: Time, pace: BurstPace) -> Option<BurstStep> {
         if now < self.next_step {
             return None;
         }
         if self.sent == self.wanted {
-            let silence = Silence {
+            let unanswered = UnansweredBurst {
                 suspected: self.suspected,
                 burst_began: self.began,
                 witness: self.witness,
             };
-            return Some(BurstStep::Ended(silence));
+            return Some(BurstStep::Ended(unanswered));
         }
         let needs_witness = if self.sent >= CLOSING_FROM {
             self.closing_since.get_or_insert(now);

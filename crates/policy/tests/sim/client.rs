@@ -6,14 +6,14 @@ use lifeline_policy::*;
 
 use crate::master::{Fault, Gate};
 use crate::node::{Habit, Step};
-use crate::wire::{Arrival, Message, Owner, Tcp};
+use crate::wire::{Arrival, Segment, Tcp, User};
 use crate::world::{World, address, master_at, ms, secs};
 
 impl World {
     pub(crate) fn reconnect(&mut self, index: usize, socket: u64, delay: Duration) {
         let node = &mut self.nodes[index];
         let Some(Tcp {
-            owner: Owner::Client(client),
+            user: User::Client(client),
             ..
         }) = node.sockets.remove(&socket)
         else {
@@ -39,7 +39,7 @@ impl World {
             .get_or_insert_with(|| (client.greeting.dial(self.now), self.now));
         match dial.step(self.now, &order) {
             DialStep::Attempt(backend) => {
-                let socket = self.connect(index, master_at(backend), Owner::Client(number));
+                let socket = self.connect(index, master_at(backend), User::Client(number));
                 self.masters[master_at(backend)].last_dialled = self.now;
                 self.later(
                     self.nodes[index].routes.overdue(backend),
@@ -53,12 +53,12 @@ impl World {
                 *wake = until;
                 self.later(until - self.now, index, Step::Dial(number));
             }
-            DialStep::GiveUp => {
-                client.dial = None;
+            DialStep::GiveUp | DialStep::Refuse => {
+                (client.dial, client.failed) = (None, Some(self.now));
                 self.check_refusal(&order);
                 self.nodes[index]
                     .sockets
-                    .retain(|_, tcp| tcp.owner != Owner::Client(number));
+                    .retain(|_, tcp| tcp.user != User::Client(number));
                 self.later(secs(1), index, Step::Dial(number));
             }
         }
@@ -72,7 +72,10 @@ impl World {
             let connects = !matches!(master.gate, Gate::Refuses | Gate::Prohibits | Gate::NoRoute)
                 && master.drops_syns < 1.0;
             connects
-                && !matches!(master.fault, Fault::BlackHole | Fault::Killed)
+                && !matches!(
+                    master.fault,
+                    Fault::BlackHole | Fault::Killed | Fault::Terminating
+                )
                 && lasting(master.changed)
         };
         let linked = !self.link_down && lasting(self.link_changed);
@@ -91,7 +94,10 @@ impl World {
         );
         let (id, backend) = (ConnectionId(socket), address(master));
         let client = &mut node.clients[number];
-        if matches!(step, Step::Arrived(_, Arrival::Greeted | Arrival::Answered)) {
+        if matches!(
+            step,
+            Step::Arrived(_, Arrival::Greeted | Arrival::Answered | Arrival::Throttled)
+        ) {
             node.probers.entry(master).or_default().byte = Some(self.now);
             client.greeted = true;
         }
@@ -113,13 +119,13 @@ impl World {
             Step::Arrived(_, Arrival::Connected) => {
                 (client.dial, client.socket, client.awaiting_write) = (None, Some(socket), false);
                 node.sockets
-                    .retain(|&other, tcp| other == socket || tcp.owner != Owner::Client(number));
+                    .retain(|&other, tcp| other == socket || tcp.user != User::Client(number));
                 node.sockets
                     .entry(socket)
                     .and_modify(|tcp| tcp.name = Some(client.name.into()));
                 let overdue = node.routes.overdue(backend);
                 self.keep_alive(index, socket);
-                self.send(index, socket, Message::Hello);
+                self.send(index, socket, Segment::Hello);
                 self.later(overdue, index, Step::HelloOverdue(socket));
                 self.tell(index, Event::Opened(id, backend));
             }
@@ -149,7 +155,6 @@ impl World {
                 client.greeting = Greeting::default();
                 let end = HandshakeEnd {
                     backend,
-                    name: client.name.into(),
                     bytes_sent: 30,
                 };
                 let pause = if client.habit == Habit::Rude {
@@ -164,7 +169,7 @@ impl World {
             Step::Arrived(_, Arrival::Greeted) | Step::Ask(_) => {
                 client.greeting = Greeting::default();
                 let report = std::mem::take(&mut client.awaiting_write);
-                self.send(index, socket, Message::Request);
+                self.send(index, socket, Segment::Request);
                 if report {
                     self.tell(index, Event::Wrote(id));
                 }
@@ -178,7 +183,11 @@ impl World {
                     Habit::Once => self.reconnect(index, socket, Duration::ZERO),
                 }
             }
+            Step::Arrived(_, Arrival::Throttled) => self.later(secs(1), index, Step::Ask(socket)),
             Step::Arrived(_, Arrival::TimedOut) => {
+                if !node.sockets[&socket].forgotten {
+                    self.check_blame(index, backend, Cause::DeadFlow);
+                }
                 let cut = Cut {
                     connection: id,
                     backend,

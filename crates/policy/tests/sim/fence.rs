@@ -24,7 +24,7 @@ impl World {
         World::new(seed).with_fence(habits)
     }
 
-    fn with_fence(mut self, habits: &[Habit]) -> World {
+    pub(crate) fn with_fence(mut self, habits: &[Habit]) -> World {
         self.endpoints = vec![0, 1, 2];
         self.with_node(settings(), habits)
     }

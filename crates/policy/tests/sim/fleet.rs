@@ -1,11 +1,33 @@
-//! 5,000 nodes against masters that slow down with their load. `--nocapture` shows the peaks.
+//! A fleet against masters that slow down with their load. `--nocapture` shows the peaks.
 
 use lifeline_policy::Cause;
 
 use crate::master::Fault;
 use crate::world::{World, defaults, master_at, secs};
 
-const NODES: usize = 5000;
+/// A master has 16 cores for 5,000 nodes. With a quarter of each, a case is as hard and quicker.
+#[derive(Clone, Copy)]
+struct Size {
+    nodes: usize,
+    cores: u32,
+}
+
+const FULL: Size = Size {
+    nodes: 5000,
+    cores: 16,
+};
+const QUARTER: Size = Size {
+    nodes: 1250,
+    cores: 4,
+};
+
+fn fleet(seed: u64, size: Size) -> World {
+    let mut world = World::fleet(seed, size.nodes, &defaults());
+    for master in &mut world.masters {
+        master.cores = size.cores;
+    }
+    world
+}
 
 /// All clients are served, none was refused, and the fleet has gone quiet.
 fn assert_settled(scenario: &str, mut world: World) {
@@ -30,12 +52,34 @@ fn assert_settled(scenario: &str, mut world: World) {
         ),
         (cuts, 0, 0)
     );
-    assert_eq!(world.loads().iter().sum::<usize>(), NODES * 3);
+    assert_eq!(world.loads().iter().sum::<usize>(), world.nodes.len() * 3);
 }
 
 #[test]
 fn losing_one_master_of_three_moves_only_its_own_connections() {
-    let mut world = World::fleet(1, NODES, &defaults());
+    lose_one(QUARTER);
+}
+
+#[test]
+fn a_full_roll_cuts_only_from_masters_that_are_gone() {
+    roll(QUARTER);
+}
+
+#[test]
+fn withdrawing_a_master_from_an_overloaded_cluster_starts_no_chain_of_evictions() {
+    lose_one_under_overload(QUARTER);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn the_same_holds_for_5000_nodes() {
+    lose_one(FULL);
+    roll(FULL);
+    lose_one_under_overload(FULL);
+}
+
+fn lose_one(size: Size) {
+    let mut world = fleet(1, size);
     let lost = world.loads()[0];
     world.set(0, Fault::BlackHole);
     world.run(secs(20));
@@ -49,9 +93,8 @@ fn losing_one_master_of_three_moves_only_its_own_connections() {
     assert_settled("one master lost", world);
 }
 
-#[test]
-fn a_full_roll_cuts_only_from_masters_that_are_gone() {
-    let mut world = World::fleet(2, NODES, &defaults());
+fn roll(size: Size) {
+    let mut world = fleet(2, size);
     (0..3).for_each(|old| world.replace(old));
     assert!(
         world
@@ -62,13 +105,15 @@ fn a_full_roll_cuts_only_from_masters_that_are_gone() {
     assert_settled("full roll", world);
 }
 
-#[test]
-fn withdrawing_a_master_from_an_overloaded_cluster_starts_no_chain_of_evictions() {
-    let mut world = World::fleet(3, NODES, &defaults());
+fn lose_one_under_overload(size: Size) {
+    let mut world = fleet(3, size);
     let lost = world.loads()[0];
     // Steady probes alone now nearly fill the two that are left, and the handshakes queue for
     // seconds.
-    world.masters.iter_mut().for_each(|master| master.cores = 4);
+    world
+        .masters
+        .iter_mut()
+        .for_each(|master| master.cores /= 4);
     world.set(0, Fault::BlackHole);
     world.run(secs(90));
     let backlog = world.masters[1].busy_until - world.now;

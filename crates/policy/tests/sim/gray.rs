@@ -52,16 +52,6 @@ const CLOSED_GATES: [(Trouble, Verdict, &str); 8] = [
     ),
 ];
 
-fn evidence(world: &World, master: usize) -> String {
-    let backends = world.nodes[0].pool.backends();
-    let backend = backends
-        .iter()
-        .find(|backend| backend.address == address(master));
-    backend
-        .map(|backend| backend.evidence.to_string())
-        .unwrap_or_default()
-}
-
 #[test]
 fn after_3_s_no_new_connection_goes_to_a_master_that_fails_them_and_the_old_ones_stay() {
     for (trouble, verdict, words) in CLOSED_GATES {
@@ -86,9 +76,9 @@ fn after_3_s_no_new_connection_goes_to_a_master_that_fails_them_and_the_old_ones
                 "{words}"
             );
             assert!(
-                evidence(&world, home).contains(words),
+                world.evidence(home).contains(words),
                 "{}",
-                evidence(&world, home)
+                world.evidence(home)
             );
 
             world.set_gate(home, Gate::Open);
@@ -103,7 +93,7 @@ fn after_3_s_no_new_connection_goes_to_a_master_that_fails_them_and_the_old_ones
 #[test]
 fn with_only_an_idle_watch_the_fault_is_still_found_and_the_watch_stays() {
     // An EOF probe finds the first four. The rest wait for the renewal of the kept connection.
-    let limits = [14, 14, 11, 14, 93, 91, 91];
+    let limits: [u64; CLOSED_GATES.len()] = [14, 14, 11, 14, 93, 91, 91, 91];
     for ((trouble, verdict, words), limit) in CLOSED_GATES.into_iter().zip(limits) {
         for seed in 0..10 {
             let mut world = World::settled(seed, &[Watch]);
@@ -148,7 +138,7 @@ fn new_credentials_do_not_cost_the_last_connection_to_a_master_that_accepts_none
 }
 
 #[test]
-fn a_rude_client_convicts_nobody_and_costs_each_master_a_handshake_a_second_at_most() {
+fn a_rude_client_gets_no_master_blamed_and_costs_each_master_a_handshake_a_second_at_most() {
     let mut world = World::settled(1, &[Writer]);
     world.add_client(0, Rude);
     world.probes_sent = Some(Vec::new());
@@ -162,18 +152,15 @@ fn a_rude_client_convicts_nobody_and_costs_each_master_a_handshake_a_second_at_m
 }
 
 #[test]
-fn a_name_counts_against_a_master_only_if_most_have_it() {
-    for (lacking, convicted) in [(1, 1), (2, 0), (3, 0)] {
-        let mut world = World::settled(1, &[Watch]);
-        let home = world.home();
-        for step in 0..lacking {
-            world.set_gate((home + step) % 3, Gate::LacksName("other.example"));
+fn a_certificate_that_lacks_the_kubelets_name_is_foreign_only_if_another_has_it() {
+    for (lacking, avoided) in [(1, 1), (2, 2), (3, 0)] {
+        let mut world = World::new(1);
+        for master in 0..lacking {
+            world.set_gate(master, Gate::LacksName(KUBELET_NAME));
         }
-        let client = world.add_client(0, Rude);
-        world.nodes[0].clients[client].name = "other.example";
-        world.run(secs(30));
+        let world = world.with_node(defaults(), &[]);
         let foreign = (0..3).filter(|&master| world.verdict(master) == Some(Verdict::Foreign));
-        assert_eq!(foreign.count(), convicted);
+        assert_eq!(foreign.count(), avoided);
     }
 }
 

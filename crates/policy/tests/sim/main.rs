@@ -1,13 +1,16 @@
 //! The real policy on simulated time, against simulated masters, packets and clients.
 
 mod balance;
+mod blame;
 mod cases;
 mod client;
 mod discovery;
 mod fence;
 mod fleet;
 mod gray;
+mod invariants;
 mod links;
+mod loss;
 mod master;
 mod node;
 mod probes;

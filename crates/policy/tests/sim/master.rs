@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use lifeline_policy::{Check, Outcome, Probe, ProbeFailure, Time};
 
-use crate::wire::{Arrival, Message};
+use crate::wire::{Arrival, Segment};
 use crate::world::secs;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -25,6 +25,12 @@ pub(crate) enum Fault {
     ShuttingDown,
     /// Every probe's request gets this status.
     Says(u16),
+    /// Priority and Fairness holds every request of the node's. `/readyz` is exempt.
+    QueueFull,
+    /// It answers each of them with 429 instead.
+    Throttles,
+    /// SIGTERM with no shutdown delay: it stops listening and sends GOAWAY, and watches linger.
+    Terminating,
 }
 
 /// What becomes of a new connection. Those that are open are not touched.
@@ -58,6 +64,14 @@ pub(crate) struct Master {
     /// The share of SYNs that it drops.
     pub(crate) drops_syns: f64,
     pub(crate) forbids_reads: bool,
+    /// It leaves its clients' requests unread, until their windows close.
+    pub(crate) stops_reading: bool,
+    /// Its `--goaway-chance`.
+    pub(crate) goaway_chance: f64,
+    /// The number of its serving certificate.
+    pub(crate) certificate: usize,
+    /// When it last had a fault for which clients may be cut.
+    pub(crate) last_faulty: Option<Time>,
     /// Added to the round trip that all masters share.
     pub(crate) distance: Duration,
     pub(crate) changed: Time,
@@ -69,33 +83,46 @@ pub(crate) struct Master {
 }
 
 impl Master {
-    /// The answer, which is ready at `busy_until`. `None` while the message hangs.
+    /// Whether clients that are connected to it have reason to leave.
+    pub(crate) fn is_faulty(&self) -> bool {
+        let spares_clients = matches!(self.fault, Fault::None | Fault::Says(302 | 404 | 429));
+        // To a node that has no connection but idle ones, a process that accepts nothing looks
+        // just like one that has stopped.
+        !spares_clients || self.loses_large.is_some() || self.gate == Gate::AcceptStalls
+    }
+
+    /// The answer, which is ready at `busy_until`. `None` while the segment hangs.
     pub(crate) fn serve(
         &mut self,
-        message: &Message,
+        segment: &Segment,
         name: Option<&str>,
         waited: Duration,
         now: Time,
     ) -> Option<Arrival> {
-        let lacks_etcd = matches!(self.fault, Fault::NoEtcd | Fault::NoEtcdCached);
-        let (arrival, microseconds) = match (self.fault, message) {
+        let holds_requests = matches!(
+            self.fault,
+            Fault::NoEtcd | Fault::NoEtcdCached | Fault::QueueFull
+        );
+        let (arrival, microseconds) = match (self.fault, segment) {
             (Fault::Frozen | Fault::BlackHole, _) => return None,
             (Fault::Killed, _) => (Arrival::Reset, 0),
-            (_, Message::Hello | Message::Syn) => (self.greet(name)?, 7650),
-            (_, Message::Request | Message::Probe(Probe::Read, _))
-                if lacks_etcd && !self.is_forbidden(message) =>
+            (_, Segment::Hello) => (self.greet(name)?, 7650),
+            (_, Segment::Request | Segment::Probe(Probe::Read, _))
+                if holds_requests && !self.is_forbidden(segment) =>
             {
                 return None;
             }
-            (_, Message::Request) => (Arrival::Answered, 1000),
-            (_, Message::Probe(probe, number)) => {
+            (Fault::Throttles, Segment::Request) => (Arrival::Throttled, 1000),
+            (_, Segment::Request) => (Arrival::Answered, 1000),
+            (_, Segment::Probe(probe, number)) => {
                 let (outcome, cost) = match probe {
                     Probe::Eof if self.gate == Gate::AcceptStalls => return None,
                     Probe::Eof | Probe::Ping => (Outcome::Ready, 220),
                     Probe::Readyz => (self.readyz(waited, now)?, 1400),
                     Probe::Read if self.forbids_reads => (Outcome::Denied(403), 1400),
+                    Probe::Read if self.fault == Fault::Throttles => (Outcome::Denied(429), 1400),
                     Probe::Read => (self.status(), 2000),
-                    Probe::Handshake | Probe::Name(_) => (Outcome::Ready, 1400),
+                    Probe::Handshake => (Outcome::Ready, 1400),
                 };
                 (Arrival::Probed(*number, outcome), cost)
             }
@@ -106,8 +133,8 @@ impl Master {
         Some(arrival)
     }
 
-    fn is_forbidden(&self, message: &Message) -> bool {
-        self.forbids_reads && matches!(message, Message::Probe(..))
+    fn is_forbidden(&self, segment: &Segment) -> bool {
+        self.forbids_reads && matches!(segment, Segment::Probe(..))
     }
 
     fn greet(&self, name: Option<&str>) -> Option<Arrival> {
@@ -135,7 +162,7 @@ impl Master {
             Fault::NoEtcd | Fault::NoEtcdCached => failing(Check::Etcd),
             Fault::Failing => failing(Check::named("informer-sync")),
             Fault::ProbesHang => None,
-            Fault::ShuttingDown => Some(Outcome::ShuttingDown),
+            Fault::ShuttingDown | Fault::Terminating => Some(Outcome::ShuttingDown),
             _ => Some(self.status()),
         }
     }

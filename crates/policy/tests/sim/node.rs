@@ -1,6 +1,4 @@
 //! One node: the policy, and what carries out its actions.
-//!
-//! The invariants are checked here, in every scenario, against what really came over the wire.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -10,8 +8,8 @@ use lifeline_policy::*;
 
 use crate::master::{Fault, Gate, Master};
 use crate::probes::Prober;
-use crate::wire::{Arrival, Message, Owner, Protocol, Tcp};
-use crate::world::{Happening, KUBELET_NAME, World, address, master_at, ms, secs};
+use crate::wire::{Arrival, Segment, Tcp, User};
+use crate::world::{Happening, KUBELET_NAME, World, address, master_at, ms};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Habit {
@@ -49,6 +47,8 @@ pub(crate) struct Client {
     pub(crate) greeting: Greeting,
     pub(crate) awaiting_write: bool,
     pub(crate) served: Option<Time>,
+    /// When the proxy last told it that no master can serve it.
+    pub(crate) failed: Option<Time>,
 }
 
 pub(crate) struct Node {
@@ -57,7 +57,8 @@ pub(crate) struct Node {
     pub(crate) fence: FenceOrders,
     pub(crate) sockets: BTreeMap<u64, Tcp>,
     pub(crate) clients: Vec<Client>,
-    pub(crate) lenient: Vec<usize>,
+    /// For each master whose connections do not have the strict keepalives.
+    pub(crate) lenient: BTreeMap<usize, Keepalive>,
     pub(crate) saves: Vec<Vec<SocketAddr>>,
     pub(crate) probers: BTreeMap<usize, Prober>,
     pub(crate) wake: Option<Time>,
@@ -70,6 +71,10 @@ impl Node {
             .socket
             .filter(|_| client.greeted)
             .map(|socket| self.sockets[&socket].master)
+    }
+
+    pub(crate) fn keepalive(&self, master: usize) -> Keepalive {
+        *self.lenient.get(&master).unwrap_or(&Keepalive::STRICT)
     }
 
     pub(crate) fn tcp_of(&mut self, client: usize) -> &mut Tcp {
@@ -87,13 +92,13 @@ impl Node {
     pub(crate) fn forget_probes(&mut self) {
         self.sockets
             .values_mut()
-            .filter(|tcp| tcp.owner == Owner::Probe)
+            .filter(|tcp| tcp.user == User::Probe)
             .for_each(|tcp| tcp.forgotten = true);
     }
 
     pub(crate) fn order(&self) -> Vec<Route> {
         let on = |backend, tcp: &&Tcp| {
-            address(tcp.master) == backend && matches!(tcp.owner, Owner::Client(_))
+            address(tcp.master) == backend && matches!(tcp.user, User::Client(_))
         };
         self.routes
             .order(|backend| self.sockets.values().filter(|tcp| on(backend, tcp)).count())
@@ -120,10 +125,12 @@ impl Gauges for Readings<'_> {
         let tcp = self.sockets.get(&id.0).filter(|tcp| tcp.connected)?;
         let round_trip = self.round_trip + self.masters[tcp.master].distance;
         Some(SocketState {
-            outstanding: if tcp.unacknowledged > 0 {
-                Outstanding::Unacknowledged
-            } else {
+            outstanding: if tcp.is_acknowledged() {
                 Outstanding::Nothing
+            } else if tcp.window_closed {
+                Outstanding::WindowClosed
+            } else {
+                Outstanding::Unacknowledged
             },
             backlog: false,
             since_ack: self.now - tcp.acked,
@@ -133,6 +140,7 @@ impl Gauges for Readings<'_> {
             shortest_round_trip: round_trip,
             retransmit_timeout: tcp.retransmit_timeout,
             retries: tcp.retries,
+            retransmitted: tcp.total_retries,
             until_next_try: None,
         })
     }
@@ -146,11 +154,12 @@ impl Gauges for Readings<'_> {
         self.connection(ConnectionId(socket))
     }
 
-    fn can_ping(&self, backend: SocketAddr) -> bool {
-        let kept = self
-            .kept(backend)
-            .and_then(|socket| self.sockets.get(&socket));
-        kept.is_some_and(|tcp| tcp.protocol == Some(Protocol::Http2))
+    fn protocol(&self, backend: SocketAddr) -> Option<Protocol> {
+        self.sockets.get(&self.kept(backend)?)?.protocol
+    }
+
+    fn certificate(&self, backend: SocketAddr) -> Option<ServingCertificate> {
+        self.probers.get(&master_at(backend))?.certificate
     }
 
     fn has_route(&self, backend: SocketAddr) -> bool {
@@ -179,7 +188,7 @@ impl World {
             fence: FenceOrders::default(),
             sockets: BTreeMap::new(),
             clients: Vec::new(),
-            lenient: Vec::new(),
+            lenient: BTreeMap::new(),
             saves: Vec::new(),
             probers: BTreeMap::new(),
             wake: Some(self.now),
@@ -208,6 +217,7 @@ impl World {
             greeting: Greeting::default(),
             awaiting_write: false,
             served: None,
+            failed: None,
         });
         self.later(Duration::ZERO, node, Step::Dial(client));
         client
@@ -231,7 +241,7 @@ impl World {
             masters: &self.masters,
             local: self.local,
             now: self.now,
-            round_trip: self.round_trip,
+            round_trip: self.round_trip + self.jitter / 2,
         };
         let deadline = node.pool.advance(self.now, &readings, &mut actions);
         if node.wake.is_none_or(|wake| deadline < wake) {
@@ -254,13 +264,13 @@ impl World {
             }
             Action::Note(_) => {}
             Action::SetKeepalive { backend, keepalive } => {
-                node.lenient.retain(|&master| master != master_at(backend));
-                if keepalive == Keepalive::LENIENT {
-                    node.lenient.push(master_at(backend));
+                node.lenient.remove(&master_at(backend));
+                if keepalive != Keepalive::STRICT {
+                    node.lenient.insert(master_at(backend), keepalive);
                 }
             }
             Action::AwaitWrite(id) => {
-                if let Owner::Client(client) = node.sockets[&id.0].owner {
+                if let User::Client(client) = node.sockets[&id.0].user {
                     node.clients[client].awaiting_write = true;
                 }
             }
@@ -274,9 +284,9 @@ impl World {
                     .get(&master_at(backend))
                     .and_then(|prober| prober.inherited)
                 {
-                    self.send(index, socket, Message::Request);
+                    self.send(index, socket, Segment::Request);
                 }
-                let socket = self.connect(index, master_at(backend), Owner::SynProbe);
+                let socket = self.connect(index, master_at(backend), User::SynProbe);
                 self.later(timeout, index, Step::Abandon(socket));
             }
             Action::Probe {
@@ -291,45 +301,21 @@ impl World {
                     assert_ne!(Some(master_at(new.backend)), self.local);
                     assert_ne!(Some(new.backend), orders.detour);
                     if !former.rejected.contains(new) {
+                        self.check_blame(index, new.backend, new.cause);
                         self.check_witness(index, new.backend, new.cause, new.witness);
                     }
                 }
                 self.fence_orders.push((self.now, orders));
             }
             Action::Cut(cut) => {
+                if !node.sockets[&cut.connection.0].forgotten {
+                    self.check_blame(index, cut.backend, cut.cause);
+                }
                 self.check_witness(index, cut.backend, cut.cause, cut.witness);
                 self.cuts.push((self.now, cut));
                 self.reconnect(index, cut.connection.0, ms(1));
             }
         }
-    }
-
-    fn check_witness(&self, node: usize, backend: SocketAddr, cause: Cause, witness: SocketAddr) {
-        let heard = &self.nodes[node].probers[&master_at(witness)];
-        // Evidence does not age while the proxy is stopped.
-        let resumed = self.now - self.stopped_until < secs(3);
-        let slack = self
-            .round_trip_to(master_at(witness))
-            .max(self.round_trip_to(master_at(backend)))
-            * 3;
-        let recent = |at: Option<Time>, limit| {
-            at.is_some_and(|at| resumed || self.now - at <= limit + slack)
-        };
-        let sound = match cause {
-            Cause::Unreachable => witness != backend && recent(heard.accepted_syn, secs(1)),
-            Cause::Stopping => true,
-            Cause::DeadFlow => recent(heard.accepted_syn, secs(1)),
-            Cause::Preferred | Cause::Rebalance => recent(heard.pass, secs(17)),
-            _ => {
-                let clean = heard.failure.is_none_or(|at| self.now - at >= secs(15));
-                witness != backend && recent(heard.pass, secs(2)) && clean
-            }
-        };
-        assert!(
-            sound,
-            "{backend} was left at {:?} as {cause:?}, and {witness} is no witness",
-            self.now
-        );
     }
 
     fn look_up(&mut self, source: &Source, via: Option<SocketAddr>) -> Option<Answer> {
@@ -376,17 +362,17 @@ impl World {
                 let Some(tcp) = node.sockets.get_mut(&socket) else {
                     return;
                 };
-                let (master, owner) = (tcp.master, tcp.owner);
+                let (master, user) = (tcp.master, tcp.user);
                 if matches!(step, Step::Arrived(_, Arrival::Connected)) {
                     tcp.connected = true;
                     (tcp.acked, tcp.received) = (self.now, self.now);
                 }
-                match (owner, step) {
-                    (Owner::Client(client), step) => self.client_step(index, client, socket, step),
-                    (Owner::Probe, Step::Arrived(_, arrival)) => {
+                match (user, step) {
+                    (User::Client(client), step) => self.client_step(index, client, socket, step),
+                    (User::Probe, Step::Arrived(_, arrival)) => {
                         self.probe_step(index, master, socket, arrival)
                     }
-                    (Owner::SynProbe, Step::Arrived(_, arrival)) => {
+                    (User::SynProbe, Step::Arrived(_, arrival)) => {
                         node.sockets.remove(&socket);
                         let outcome = match arrival {
                             Arrival::Connected => {

@@ -1,14 +1,14 @@
 //! A node's probes, and the connections that they keep.
 
-use std::mem::discriminant;
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use lifeline_policy::*;
 
-use crate::master::Fault;
+use crate::master::{Fault, Gate};
 use crate::node::Step;
-use crate::wire::{Arrival, Message, Owner, Protocol};
-use crate::world::{World, address};
+use crate::wire::{Arrival, Segment, User};
+use crate::world::{KUBELET_NAME, World, address};
 
 /// One node's probes of one master, and what it has really heard from it.
 #[derive(Default)]
@@ -17,6 +17,7 @@ pub(crate) struct Prober {
     /// The kept connection of the pool before this one.
     pub(crate) inherited: Option<u64>,
     in_flight: Vec<InFlight>,
+    pub(crate) certificate: Option<ServingCertificate>,
     pub(crate) byte: Option<Time>,
     pub(crate) accepted_syn: Option<Time>,
     /// The last `/readyz` or read that passed, and the last `/readyz` that did not.
@@ -40,10 +41,10 @@ impl World {
         self.sequence += 1;
         let number = self.sequence;
         if let Some(sent) = &mut self.probes_sent {
-            sent.push(probe.clone());
+            sent.push(probe);
         }
         let prober = self.prober(node, master);
-        let same_kind = |other: &InFlight| discriminant(&other.probe) == discriminant(&probe);
+        let same_kind = |other: &InFlight| other.probe == probe && probe.cancels_its_kind();
         let cancels = prober.in_flight.iter().any(same_kind);
         prober.in_flight.retain(|other| !same_kind(other));
         let kept = prober.kept;
@@ -63,16 +64,10 @@ impl World {
 
     /// On `kept`, or else on a new connection.
     fn launch(&mut self, node: usize, master: usize, probe: Probe, number: u64, kept: Option<u64>) {
-        let socket = kept.unwrap_or_else(|| self.connect(node, master, Owner::Probe));
+        let socket = kept.unwrap_or_else(|| self.connect(node, master, User::Probe));
         match &probe {
-            _ if kept.is_some() => self.send(node, socket, Message::Probe(probe.clone(), number)),
+            _ if kept.is_some() => self.send(node, socket, Segment::Probe(probe, number)),
             Probe::Readyz => self.prober(node, master).kept = Some(socket),
-            Probe::Name(name) => {
-                _ = self.nodes[node]
-                    .sockets
-                    .entry(socket)
-                    .and_modify(|tcp| tcp.name = Some(name.clone()))
-            }
             _ => {}
         }
         self.prober(node, master).in_flight.push(InFlight {
@@ -106,7 +101,7 @@ impl World {
                 || prober.in_flight.iter().any(|probe| probe.socket == socket)
         };
         node.sockets.retain(|&socket, tcp| {
-            tcp.owner != Owner::Probe || tcp.master != master || is_used(socket)
+            tcp.user != User::Probe || tcp.master != master || is_used(socket)
         });
     }
 
@@ -179,20 +174,27 @@ impl World {
                             number,
                             ..
                         },
-                    ] => Message::Probe(Probe::Eof, *number),
-                    _ => Message::Hello,
+                    ] => Segment::Probe(Probe::Eof, *number),
+                    _ => Segment::Hello,
                 };
                 return self.send(node, socket, first);
             }
             Arrival::Greeted => {
                 tcp.protocol = Some(protocol);
+                self.prober(node, master).certificate = Some(ServingCertificate {
+                    hash: self.masters[master].certificate as u64,
+                    has_kubelet_name: self.masters[master].gate != Gate::LacksName(KUBELET_NAME),
+                });
                 for InFlight { probe, number, .. } in on_it {
-                    self.send(node, socket, Message::Probe(probe, number));
+                    self.send(node, socket, Segment::Probe(probe, number));
                 }
                 return;
             }
             Arrival::BadCertificate => Outcome::Foreign(CertificateFault::Expired),
-            Arrival::Reset if was_connected => Outcome::Failed(ProbeFailure::Http),
+            Arrival::Reset | Arrival::GoAway if was_open => Outcome::Failed(ProbeFailure::Http),
+            Arrival::Reset if was_connected => {
+                Outcome::Failed(ProbeFailure::Tls(ErrorKind::ConnectionReset))
+            }
             Arrival::Reset => Outcome::Refused,
             _ => Outcome::Unanswered,
         };

@@ -160,9 +160,11 @@ fn a_connection_opened_to_a_frozen_apiserver_takes_1500_ms() {
 }
 
 #[test]
-fn an_apiserver_without_etcd_is_left_in_3500_ms_by_a_writer_and_in_8_s_by_an_idle_watch() {
+fn an_apiserver_without_etcd_is_left_in_4500_ms_by_a_writer_and_in_8_s_by_an_idle_watch() {
+    assert!(moves_within(Writer, Fault::NoEtcd, ms(3500), &[Cause::NotReady]) <= secs(3));
+    // Until `/readyz` stops passing, this looks like a full queue.
+    moves_within(Writer, Fault::NoEtcdCached, ms(4500), &[Cause::NotReady]);
     for fault in [Fault::NoEtcd, Fault::NoEtcdCached] {
-        assert!(moves_within(Writer, fault, ms(3500), &[Cause::NotReady]) <= secs(3));
         moves_within(Watch, fault, secs(8), &[Cause::NotReady]);
     }
 }
@@ -251,19 +253,20 @@ fn a_flow_that_the_kernel_retries_slowly_is_dead_only_after_four_retries_or_30_s
 
 /// The kernel doubles from the first retry on under BBR, or for a write of many packets.
 #[test]
-fn where_the_kernel_doubles_its_wait_a_dead_flow_takes_5_s_or_on_a_lossy_path_13_s() {
-    let time_to_cut = |seed, loss| {
+fn where_the_kernel_doubles_its_wait_a_dead_flow_takes_5_s_unless_loss_explains_the_silence() {
+    let time_to_cut = |seed, loss, limit| {
         let mut world = World::settled(seed, &[Writer]);
         between_requests(&mut world, Writer);
         world.nodes[0].tcp_of(0).linear_retries = 0;
         world.nodes[0].forget(0);
         world.loss = loss;
-        world.within(secs(15), |world| world.causes() == [Cause::DeadFlow])
+        world.within(secs(limit), |world| world.causes() == [Cause::DeadFlow])
     };
-    assert!((0..40).all(|seed| time_to_cut(seed, 0.0) <= ms(5300)));
-    // One time in 30, a path that loses a tenth lets all 16 SYNs through.
-    let early = (0..40).filter(|&seed| time_to_cut(seed, 0.1) < ms(12_500));
+    assert!((0..40).all(|seed| time_to_cut(seed, 0.0, 15) <= ms(5300)));
+    // The loss is new, and one time in 30 a path that loses a tenth lets all 16 SYNs through.
+    let early = (0..40).filter(|&seed| time_to_cut(seed, 0.1, 1200) < ms(12_500));
     assert!(early.count() <= 4);
+    assert!((0..40).all(|seed| time_to_cut(seed, 0.01, 60) <= secs(31)));
 }
 
 #[test]

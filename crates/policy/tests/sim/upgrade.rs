@@ -7,13 +7,13 @@ use lifeline_policy::{
 use crate::fence;
 use crate::master::Fault;
 use crate::node::Habit;
-use crate::wire::Owner;
+use crate::wire::User;
 use crate::world::{KUBELET_NAME, World, address, defaults, ms, secs};
 
 const SEEDS: u64 = 30;
 
 impl World {
-    fn upgrade(&mut self, settings: Settings) {
+    pub(crate) fn upgrade(&mut self, settings: Settings) {
         let (identity, now) = (format!("node-{}-0", self.seed), self.now);
         let node = &mut self.nodes[0];
         let (known, orders) = node.pool.known();
@@ -25,9 +25,9 @@ impl World {
         node.pool
             .handle(Event::CredentialsChanged(credentials), now);
         node.pool.resume(&known, orders, now);
-        node.sockets.retain(|_, tcp| tcp.owner != Owner::SynProbe);
+        node.sockets.retain(|_, tcp| tcp.user != User::SynProbe);
         for (&id, tcp) in &node.sockets {
-            if tcp.connected && matches!(tcp.owner, Owner::Client(_)) {
+            if tcp.connected && matches!(tcp.user, User::Client(_)) {
                 let opened = Event::Opened(ConnectionId(id), address(tcp.master));
                 node.pool.handle(opened, now);
             }
@@ -113,7 +113,7 @@ fn an_upgrade_while_the_nodes_link_is_down_costs_no_idle_connection() {
         world.set_link_down(false);
         world.run(secs(30));
         assert_eq!(world.nodes[0].clients[0].socket, socket);
-        assert_eq!(world.nodes[0].lenient, [0; 0]);
+        assert!(world.nodes[0].lenient.is_empty());
     }
 }
 

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use lifeline_policy::{Cause, Cut, FenceOrders, Probe, Settings, Time, Verdict};
+use lifeline_policy::{Cause, Cut, FenceOrders, Probe, Protocol, Settings, Time, Verdict};
 
 use crate::master::{Fault, Gate, Master};
 use crate::node::{Habit, Node, Step};
-use crate::wire::Packet;
+use crate::wire::{Arrival, Packet};
 
 pub(crate) const NAME: &str = "api.example:6443";
 pub(crate) const KUBELET_NAME: &str = "api.example";
@@ -62,6 +62,12 @@ pub(crate) struct World {
     pub(crate) link_changed: Time,
     pub(crate) loss: f64,
     pub(crate) round_trip: Duration,
+    /// Each packet's round trip is longer by up to this much.
+    pub(crate) jitter: Duration,
+    /// How many of a new connection's retries come at an even pace. Under BBR, none does.
+    pub(crate) linear_retries: u32,
+    /// When the link or a master last lost every packet.
+    pub(crate) last_outage: Option<Time>,
     pub(crate) stopped_until: Time,
 
     /// What each name answers. One that is absent fails.
@@ -101,6 +107,10 @@ impl World {
             link_changed: Time::default(),
             loss: 0.0,
             round_trip: ms(1),
+            jitter: Duration::ZERO,
+            // With TCP_THIN_LINEAR_TIMEOUTS, the timeout starts to double only after six tries.
+            linear_retries: 5,
+            last_outage: None,
             stopped_until: Time::default(),
             zone: BTreeMap::from([(NAME.into(), vec![0, 1, 2])]),
             ttl: secs(5),
@@ -162,7 +172,8 @@ impl World {
 
     pub(crate) fn add_master(&mut self) -> usize {
         self.masters.push(Master {
-            cores: 16,
+            cores: self.masters.last().map_or(16, |last| last.cores),
+            certificate: self.masters.len(),
             ..Master::default()
         });
         self.masters.len() - 1
@@ -174,8 +185,12 @@ impl World {
 
     pub(crate) fn set(&mut self, master: usize, fault: Fault) {
         (self.masters[master].fault, self.masters[master].changed) = (fault, self.now);
-        if fault == Fault::Killed {
-            self.reset_all(master);
+        match fault {
+            Fault::Killed => self.end_all(master, &Arrival::Reset, |tcp| tcp.connected),
+            Fault::Terminating => self.end_all(master, &Arrival::GoAway, |tcp| {
+                tcp.protocol == Some(Protocol::Http2)
+            }),
+            _ => {}
         }
     }
 
@@ -183,8 +198,9 @@ impl World {
         (self.masters[master].gate, self.masters[master].changed) = (gate, self.now);
     }
 
+    /// On average.
     pub(crate) fn round_trip_to(&self, master: usize) -> Duration {
-        self.round_trip + self.masters[master].distance
+        self.round_trip + self.masters[master].distance + self.jitter / 2
     }
 
     /// How many of that kind have been sent since `probes_sent` was set.
@@ -227,6 +243,15 @@ impl World {
 
     pub(crate) fn run(&mut self, span: Duration) {
         let end = self.now + span;
+        // Faults change only between two runs.
+        for master in &mut self.masters {
+            if master.is_faulty() {
+                master.last_faulty = Some(end);
+            }
+            if self.link_down || master.fault == Fault::BlackHole {
+                self.last_outage = Some(end);
+            }
+        }
         while let Some(entry) = self
             .queue
             .first_entry()
@@ -299,6 +324,16 @@ impl World {
             .iter()
             .find(|backend| backend.address == address(master))
             .map(|backend| backend.verdict)
+    }
+
+    pub(crate) fn evidence(&self, master: usize) -> String {
+        let backends = self.nodes[0].pool.backends();
+        let backend = backends
+            .iter()
+            .find(|backend| backend.address == address(master));
+        backend
+            .map(|backend| backend.evidence.to_string())
+            .unwrap_or_default()
     }
 
     pub(crate) fn known(&self) -> Vec<usize> {

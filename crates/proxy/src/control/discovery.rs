@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use crate::task::{self, Task};
 use futures_util::FutureExt;
 use lifeline_client::names::Lookup;
-use lifeline_client::task::{self, Task};
-use lifeline_client::{ApiClient, EndpointsReader, Problem};
+use lifeline_client::{ApiClient, EndpointsReader};
+use lifeline_files::Host;
 use lifeline_policy::{Answer, Source};
+use lifeline_problem::Problem;
 use tracing::{info, warn};
 
 use super::message::{Message, Outbox};
@@ -76,7 +77,7 @@ impl Discovery {
         source: Source,
         via: Option<SocketAddr>,
         files: &Arc<Files>,
-        host_root: &Path,
+        host: &Host,
         known: Vec<SocketAddr>,
     ) {
         let files = files.clone();
@@ -91,7 +92,7 @@ impl Discovery {
                 let client = self.endpoints_client(via);
                 read_endpoints(self.endpoints_reader.clone(), client, files).boxed_local()
             }
-            _ => find_local(host_root.into(), known, files).boxed_local(),
+            _ => find_local(host.clone(), known, files).boxed_local(),
         };
         let outbox = self.outbox.clone();
         let tracked = self.sources.entry(source.clone()).or_default();
@@ -145,9 +146,8 @@ async fn read_endpoints(
     files.resolver.screen(answer.map_err(Problem::from))
 }
 
-async fn find_local(host_root: PathBuf, known: Vec<SocketAddr>, files: Arc<Files>) -> Lookup {
-    let found =
-        tokio::task::spawn_blocking(move || lifeline_node::find_local(&host_root, &known)).await;
+async fn find_local(host: Host, known: Vec<SocketAddr>, files: Arc<Files>) -> Lookup {
+    let found = tokio::task::spawn_blocking(move || lifeline_node::find_local(&host, &known)).await;
     files.resolver.screen(match found {
         Ok(Some(address)) => Ok(Answer::whole(vec![address], LOCAL_TTL)),
         _ => Err(Problem::new(

@@ -7,8 +7,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use crate::task::{self, Task};
 use lifeline_client::Credentials;
-use lifeline_client::task::{self, Task};
 use lifeline_fence::{Detour, Fault, Helper};
 use lifeline_policy::{Cause, FenceOrders, Rejection};
 use tokio::sync::watch;

@@ -4,7 +4,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use lifeline_client::task::{self, Task};
+use crate::task::{self, Task};
 use lifeline_client::tcp;
 use lifeline_policy::{Event, Keepalive};
 use prometheus::proto::MetricFamily;
@@ -69,8 +69,8 @@ impl Handle {
     /// Cuts each connection at a quiet moment within `span`. Returns when none is left.
     pub async fn drain(&self, span: Duration) {
         self.outbox.send(Message::Event(Event::Stopping(span)));
-        while self.path.budget.open() > 0 {
-            self.path.budget.vacancy.notified().await;
+        while self.path.resources.open() > 0 {
+            self.path.resources.vacancy.notified().await;
         }
     }
 

@@ -25,7 +25,7 @@ impl Control {
         let histories = self.discovery.histories();
         Carried {
             started: Some(self.started),
-            connections: self.path.roster.carry(),
+            connections: self.path.clients.carry(),
             backends: known.into_iter().map(carry_backend).collect(),
             fence: self.fence.as_ref().map(|fence| fence.carry(&orders)),
             counters: self.path.metrics.carry(),

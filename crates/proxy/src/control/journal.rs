@@ -6,9 +6,9 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::SystemTime;
 
+use crate::task::{self, Task};
 use lifeline_client::CredentialsStatus;
-use lifeline_client::task::{self, Task};
-use lifeline_policy::{Cause, Cut, MAX_BACKENDS, Manner, Note, Verdict};
+use lifeline_policy::{Cause, Cut, MAX_BACKENDS, Manner, Note};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
@@ -218,7 +218,7 @@ impl Journal {
                 ref evidence,
             } => {
                 let evidence = evidence.to_string();
-                if verdict.is_bad() || verdict == Verdict::Slow {
+                if verdict.is_trouble() {
                     warn!(%backend, verdict = verdict.name(), evidence, "verdict");
                 } else {
                     info!(%backend, verdict = verdict.name(), evidence, "verdict");

@@ -1,18 +1,19 @@
 //! Sends the probes that the policy asks for.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap};
-use std::mem::{Discriminant, discriminant};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lifeline_client::probes::{self, READYZ, UNCACHED_READ, VERSION};
-use lifeline_client::task::{self, Task};
+use crate::task::{self, Task};
+use lifeline_client::probes::{self, HANDSHAKE, READYZ, UNCACHED_READ};
 use lifeline_client::{ApiClient, Credentials, RequestError, Via, tcp};
-use lifeline_policy::{Event, Outcome, Probe, SocketState, SynOutcome};
+use lifeline_policy::{
+    Event, Outcome, Probe, Protocol, ServingCertificate, SocketState, SynOutcome,
+};
 use rustix::net::SendFlags;
 use tokio::time::Instant;
 use tower::{ServiceBuilder, ServiceExt};
@@ -35,7 +36,7 @@ pub(super) struct Probes {
 struct Prober {
     client: Rc<ApiClient>,
     /// The latest of each kind.
-    in_flight: HashMap<Discriminant<Probe>, Task>,
+    in_flight: BTreeMap<Probe, Task>,
     /// How long the last `/readyz` took.
     last_time: Rc<Cell<Option<Duration>>>,
 }
@@ -56,7 +57,7 @@ impl Probes {
             backend,
             Prober {
                 client,
-                in_flight: HashMap::new(),
+                in_flight: BTreeMap::new(),
                 last_time: Rc::default(),
             },
         );
@@ -98,10 +99,12 @@ impl Probes {
         sys::read_socket(&self.backends.get(&backend)?.client.socket()?)
     }
 
-    pub(super) fn can_ping(&self, backend: SocketAddr) -> bool {
-        self.backends
-            .get(&backend)
-            .is_some_and(|prober| prober.client.can_ping())
+    pub(super) fn protocol(&self, backend: SocketAddr) -> Option<Protocol> {
+        self.backends.get(&backend)?.client.protocol()
+    }
+
+    pub(super) fn certificate(&self, backend: SocketAddr) -> Option<ServingCertificate> {
+        self.backends.get(&backend)?.client.serving_certificate()
     }
 
     pub(super) fn last_time(&self, backend: SocketAddr) -> Option<Duration> {
@@ -118,12 +121,11 @@ impl Probes {
         if let Some(prober) = self.backends.get_mut(&backend) {
             prober.client.disconnect();
             for on_it in [Probe::Ping, Probe::Readyz, Probe::Read] {
-                prober.in_flight.remove(&discriminant(&on_it));
+                prober.in_flight.remove(&on_it);
             }
         }
     }
 
-    /// It cancels the probe of the same kind that is in flight.
     pub(super) fn probe(
         &mut self,
         backend: SocketAddr,
@@ -134,7 +136,7 @@ impl Probes {
         let Some(prober) = self.backends.get_mut(&backend) else {
             return;
         };
-        self.metrics.count_probe_sent(&probe);
+        self.metrics.count_probe_sent(probe);
         let question = Question {
             client: prober.client.clone(),
             credentials,
@@ -143,12 +145,16 @@ impl Probes {
             last_time: prober.last_time.clone(),
         };
         let outbox = self.outbox.clone();
-        let kind = discriminant(&probe);
-        let task = task::spawn(async move {
-            let outcome = question.ask(&probe).await;
+        let ask = async move {
+            let outcome = question.ask(probe).await;
             outbox.send(Message::Event(Event::Probed(backend, probe, outcome)));
-        });
-        prober.in_flight.insert(kind, task);
+        };
+        if probe.cancels_its_kind() {
+            prober.in_flight.insert(probe, task::spawn(ask));
+        } else {
+            // It ends by itself, within its timeout.
+            tokio::task::spawn_local(ask);
+        }
     }
 
     /// The task ends by itself, within `timeout`.
@@ -176,7 +182,7 @@ struct Question {
 }
 
 impl Question {
-    async fn ask(&self, probe: &Probe) -> Outcome {
+    async fn ask(&self, probe: Probe) -> Outcome {
         let Question {
             client,
             credentials,
@@ -200,11 +206,7 @@ impl Question {
                 result => probes::judge(result),
             },
             // Any status shows that the connection works.
-            Probe::Handshake => passed(request(Via::New, VERSION).await.map(drop)),
-            Probe::Name(name) => match credentials.for_name(name) {
-                Some(under_name) => passed(client.shake_hands(&under_name, *timeout).await),
-                None => Outcome::NotSent,
-            },
+            Probe::Handshake => passed(request(Via::New, HANDSHAKE).await.map(drop)),
             Probe::Eof => passed(client.send_eof(*timeout).await),
         }
     }

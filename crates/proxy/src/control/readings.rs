@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use lifeline_client::names::{is_here, source_towards};
-use lifeline_policy::{ConnectionId, Gauges, SocketState};
+use lifeline_policy::{ConnectionId, Gauges, Protocol, ServingCertificate, SocketState};
 use tokio::sync::watch;
 
 use super::flows::Flows;
@@ -30,8 +30,12 @@ impl Gauges for Readings<'_> {
         self.probes.inherited_socket(backend)
     }
 
-    fn can_ping(&self, backend: SocketAddr) -> bool {
-        self.probes.can_ping(backend)
+    fn protocol(&self, backend: SocketAddr) -> Option<Protocol> {
+        self.probes.protocol(backend)
+    }
+
+    fn certificate(&self, backend: SocketAddr) -> Option<ServingCertificate> {
+        self.probes.certificate(backend)
     }
 
     fn has_route(&self, backend: SocketAddr) -> bool {

@@ -10,7 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, sleep};
 use tracing::warn;
 
-use super::connection::Connection;
+use super::connection::ClientConnection;
 use super::path::DataPath;
 use crate::closed::Closed;
 use crate::peer;
@@ -31,10 +31,10 @@ pub(crate) async fn accept(path: Rc<DataPath>, listener: TcpListener) {
     };
     loop {
         match listener.accept().await {
-            Ok((client, _)) if path.budget.is_full() => {
+            Ok((client, _)) if path.resources.is_full() => {
                 if may_warn() {
                     warn!(
-                        limit = path.budget.limit(),
+                        limit = path.resources.limit(),
                         "at the connection limit, so whoever holds the most waits or gives way; \
                          see `kube-lifeline status`"
                     );
@@ -44,7 +44,7 @@ pub(crate) async fn accept(path: Rc<DataPath>, listener: TcpListener) {
                 tokio::task::yield_now().await;
             }
             Ok((client, _)) => {
-                Connection::spawn(path.clone(), client);
+                ClientConnection::spawn(path.clone(), client);
                 if path
                     .metrics
                     .accepted
@@ -66,11 +66,11 @@ pub(crate) async fn accept(path: Rc<DataPath>, listener: TcpListener) {
 }
 
 fn admit_at_the_limit(path: &Rc<DataPath>, client: TcpStream) {
-    if peer::tenant_of(&client).is_some_and(|tenant| path.roster.displace_for(tenant)) {
+    if peer::tenant_of(&client).is_some_and(|tenant| path.clients.displace_for(tenant)) {
         path.metrics.count_closed(Closed::OverShare);
-        Connection::spawn(path.clone(), client);
-    } else if path.budget.has_room_to_wait() {
-        Connection::spawn_waiting(path.clone(), client);
+        ClientConnection::spawn(path.clone(), client);
+    } else if path.resources.has_room_to_wait() {
+        ClientConnection::spawn_waiting(path.clone(), client);
     } else {
         tcp::reset_on_close(&client);
         path.metrics.accepted.inc();

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use tokio::net::TcpStream;
 use tracing::warn;
 
-use super::connection::Connection;
+use super::connection::ClientConnection;
 use super::flow::{Dialled, Flow};
 use super::path::DataPath;
 use crate::carried::{Bytes, CarriedConnection, CarriedFlow, Held};
@@ -26,7 +26,7 @@ fn adopt_one(path: &Rc<DataPath>, carried: CarriedConnection) -> io::Result<()> 
     let client = Rc::new(stream(carried.client)?);
     let flow = carried.flow.map(|flow| adopt_flow(path, &client, flow));
     let hello = carried.hello.map(|bytes| bytes.0);
-    Connection::resume(path.clone(), client, hello, flow.transpose()?);
+    ClientConnection::resume(path.clone(), client, hello, flow.transpose()?);
     Ok(())
 }
 

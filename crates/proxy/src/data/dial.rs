@@ -18,8 +18,13 @@ use crate::metrics::DialResult;
 
 const MOST_RACERS: usize = 7;
 
-/// `None` means that the client has been held for long enough.
-pub(super) async fn dial(path: &DataPath, mut plan: Dial) -> Option<Dialled> {
+pub(super) enum DialFailure {
+    /// The client has been held for long enough.
+    TimedOut,
+    AllDown,
+}
+
+pub(super) async fn dial(path: &DataPath, mut plan: Dial) -> Result<Dialled, DialFailure> {
     let mut attempts = VecDeque::new();
     // The connection owns one descriptor for its backend. Each further attempt borrows one, or
     // takes an earlier attempt's.
@@ -30,7 +35,7 @@ pub(super) async fn dial(path: &DataPath, mut plan: Dial) -> Option<Dialled> {
         match plan.step(path.clock.now(), &order) {
             DialStep::Attempt(address) => {
                 if attempts.len() > borrowed.len() {
-                    match path.budget.racers.try_acquire() {
+                    match path.resources.racers.try_acquire() {
                         Ok(permit) if borrowed.len() < MOST_RACERS => borrowed.push(permit),
                         _ => {
                             // The oldest stay, since on a slow link they are the first to connect.
@@ -49,12 +54,13 @@ pub(super) async fn dial(path: &DataPath, mut plan: Dial) -> Option<Dialled> {
             DialStep::Wait(until) => tokio::select! {
                 biased;
                 result = poll_fn(|cx| first_done(&mut attempts, cx)) => match result {
-                    Ok(dialled) => break Some(dialled),
+                    Ok(dialled) => break Ok(dialled),
                     Err(address) => plan.failed(address),
                 },
                 () = sleep_until(path.clock.instant(until)) => {}
             },
-            DialStep::GiveUp => break None,
+            DialStep::Refuse => break Err(DialFailure::AllDown),
+            DialStep::GiveUp => break Err(DialFailure::TimedOut),
         }
     };
     for _ in attempts {

@@ -16,7 +16,6 @@ use lifeline_policy::{Cause, ConnectionId, Event, Keepalive, Outstanding, Socket
 use tokio::net::TcpStream;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::queues::Gauge;
 use super::snapshot::LinkShare;
 use crate::carried::{Bytes, CarriedFlow, Held};
 use crate::closed::Closed;
@@ -83,7 +82,9 @@ pub(crate) struct Flow {
     /// Boxed, since an idle connection holds nothing.
     pub(super) to_backend: RefCell<Option<Box<Held>>>,
     pub(super) to_client: RefCell<Option<Box<Held>>>,
-    pub(super) gauge: Gauge,
+    /// Bytes relayed either way since its queues were last found empty.
+    pub(super) relayed: Cell<u64>,
+    pub(super) has_small_buffers: Cell<bool>,
     ending: Cell<Option<Closed>>,
     on_end: AtomicWaker,
 }
@@ -137,7 +138,8 @@ impl Flow {
             answered: Cell::new(false),
             to_backend: RefCell::default(),
             to_client: RefCell::default(),
-            gauge: Gauge::default(),
+            relayed: Cell::new(0),
+            has_small_buffers: Cell::new(false),
             ending: Cell::new(None),
             on_end: AtomicWaker::new(),
         });

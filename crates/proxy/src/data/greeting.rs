@@ -4,67 +4,70 @@
 use std::io;
 use std::pin::pin;
 use std::rc::Rc;
+use std::time::Duration;
 
 use lifeline_client::tcp;
 use lifeline_policy::{Event, Greeting, GreetingStep, Hello};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::dial::dial;
+use super::clients::ClientState;
+use super::dial::{DialFailure, dial};
 use super::flow::Flow;
 use super::path::DataPath;
 use super::relay::{self, Direction, Pump};
-use super::roster::Seat;
 use crate::closed::Closed;
+
+/// A client on this node sends its ClientHello at once, if it has one to send.
+const WAIT_FOR_HELLO: Duration = Duration::from_secs(1);
 
 pub(super) struct Greeted {
     pub(super) flow: Rc<Flow>,
-    pub(super) handshake: Handshake,
+    pub(super) handshake: ServerHello,
 }
 
-pub(super) enum Handshake {
+pub(super) enum ServerHello {
     /// The backend has answered a ClientHello with its side of the handshake.
-    Answered {
-        /// The name in its SNI, if it has one.
-        name: Option<Box<str>>,
-    },
+    Answered,
     NotSeen,
 }
 
 /// `carried` is a flow that the last binary had opened, and had given all of the hello so far.
 pub(super) async fn establish(
     path: &DataPath,
-    seat: &Seat,
+    state: &ClientState,
     mut carried: Option<Rc<Flow>>,
 ) -> Result<Greeted, Closed> {
     let mut greeting = Greeting::default();
     loop {
         let (flow, forwarded) = match carried.take() {
-            Some(flow) => (flow, seat.with_hello(<[u8]>::len)),
+            Some(flow) => (flow, state.with_hello(<[u8]>::len)),
             None => {
-                let dialled = dial(path, greeting.dial(path.clock.now()))
-                    .await
-                    .ok_or(Closed::NoBackend)?;
+                let dialled = match dial(path, greeting.dial(path.clock.now())).await {
+                    Ok(dialled) => dialled,
+                    Err(DialFailure::TimedOut) => return Err(Closed::NoBackend),
+                    Err(DialFailure::AllDown) => return Err(refuse(state).await),
+                };
                 _ = tcp::make_prompt(&dialled.stream);
-                (Flow::open(seat.client.clone(), dialled, &path.notices), 0)
+                (Flow::open(state.client.clone(), dialled, &path.notices), 0)
             }
         };
-        seat.flow.replace(Rc::downgrade(&flow));
+        state.flow.replace(Rc::downgrade(&flow));
         let result = tokio::select! {
             biased;
             closed = flow.until_ended() => Err(closed),
-            result = greet(path, &flow, &greeting, seat, forwarded) => result,
+            result = greet(path, &flow, &greeting, state, forwarded) => result,
         };
         let closed = match result {
             Ok(handshake) => {
                 flow.sent.set(0);
-                seat.hello.take();
+                state.hello.take();
                 return Ok(Greeted { flow, handshake });
             }
             Err(closed) => closed,
         };
         tcp::reset_on_close(&flow.backend);
         if matches!(closed, Closed::ClientReset | Closed::OverShare)
-            || !greeting.leave(flow.address, seat.with_hello(Hello::of))
+            || !greeting.leave(flow.address, state.with_hello(Hello::of))
         {
             return Err(closed);
         }
@@ -72,49 +75,65 @@ pub(super) async fn establish(
     }
 }
 
-/// Forwards the client's first bytes and keeps them in its seat, until a replay can no longer be
+/// Answers the ClientHello with an alert, which a client takes as final. A refusal would do the
+/// same, but its connection has been accepted already.
+async fn refuse(state: &ClientState) -> Closed {
+    // Closing with bytes unread would send a reset, which can overtake the alert.
+    let whole_hello = async {
+        while state.with_hello(Hello::of) == Hello::Partial {
+            let more = relay::read_with(&state.client, |chunk| state.add_to_hello(chunk));
+            if !more.await.is_ok_and(|count| count > 0) {
+                break;
+            }
+        }
+    };
+    _ = timeout(WAIT_FOR_HELLO, whole_hello).await;
+    if state.with_hello(Hello::of) == Hello::Whole
+        && state.client.writable().await.is_ok()
+        && state.client.try_write(&Hello::REFUSAL).is_ok()
+    {
+        return Closed::Refused;
+    }
+    Closed::NoBackend
+}
+
+/// Forwards the client's first bytes and keeps them in its state, until a replay can no longer be
 /// wanted.
 async fn greet(
     path: &DataPath,
     flow: &Rc<Flow>,
     greeting: &Greeting,
-    seat: &Seat,
+    state: &ClientState,
     mut forwarded: usize,
-) -> Result<Handshake, Closed> {
+) -> Result<ServerHello, Closed> {
     let pump = Pump::new(path, flow, Direction::ToBackend);
     let longest_wait = path.snapshot.borrow().routes.overdue(flow.address);
     let mut first = [0];
     let mut overdue = pin!(sleep(longest_wait));
     let mut watching = true;
-    let keep = |chunk: &[u8]| {
-        seat.hello
-            .borrow_mut()
-            .get_or_insert_default()
-            .extend(chunk);
-        chunk.len()
-    };
+    let keep = |chunk: &[u8]| state.add_to_hello(chunk);
     pump.flush().await?;
     loop {
-        let new = seat.with_hello(|hello| hello[forwarded..].to_vec());
+        let new = state.with_hello(|hello| hello[forwarded..].to_vec());
         if !new.is_empty() {
             forwarded += new.len();
             pump.count(new.len());
             pump.write_all(new).await?;
             overdue.as_mut().reset(Instant::now() + longest_wait);
         }
-        let sent = seat.with_hello(Hello::of);
+        let sent = state.with_hello(Hello::of);
         if sent == Hello::Other {
-            return Ok(Handshake::NotSeen);
+            return Ok(ServerHello::NotSeen);
         }
         tokio::select! {
             biased;
             peeked = flow.backend.peek(&mut first) => {
                 let first = peeked.map(|count| first[..count].first().copied());
-                return seat.with_hello(|hello| judge_first_byte(path, flow, greeting, hello, first));
+                return state.with_hello(|hello| judge_first_byte(path, flow, greeting, hello, first));
             }
             more = relay::read_with(&flow.client, keep) => {
                 if more.map_err(|_| Closed::ClientReset)? == 0 {
-                    return Ok(Handshake::NotSeen);
+                    return Ok(ServerHello::NotSeen);
                 }
             }
             () = &mut overdue, if watching && sent == Hello::Whole => {
@@ -138,21 +157,17 @@ fn judge_first_byte(
     greeting: &Greeting,
     hello: &[u8],
     first: io::Result<Option<u8>>,
-) -> Result<Handshake, Closed> {
+) -> Result<ServerHello, Closed> {
     let sent = Hello::of(hello);
     match first {
-        Ok(Some(byte)) if sent.is_answered_by(byte) => {
-            return Ok(Handshake::Answered {
-                name: Hello::server_name(hello).map(Box::from),
-            });
-        }
-        Ok(Some(byte)) if !sent.is_refused_by(byte) => return Ok(Handshake::NotSeen),
+        Ok(Some(byte)) if sent.is_answered_by(byte) => return Ok(ServerHello::Answered),
+        Ok(Some(byte)) if !sent.is_refused_by(byte) => return Ok(ServerHello::NotSeen),
         _ => path.notices.report(Event::HelloRefused(flow.address)),
     }
     match first {
         Err(error) => Err(Closed::by_backend(&error)),
         Ok(_) if greeting.may_replay(sent) => Err(Closed::BackendReset),
         // The client gets the alert or the close as it came.
-        Ok(_) => Ok(Handshake::NotSeen),
+        Ok(_) => Ok(ServerHello::NotSeen),
     }
 }

@@ -4,10 +4,10 @@ use std::rc::Rc;
 
 use tokio::sync::watch;
 
-use super::budget::Budget;
+use super::clients::Clients;
 use super::flow::Notices;
 use super::queues::Queues;
-use super::roster::Roster;
+use super::resources::Resources;
 use super::snapshot::Snapshot;
 use crate::clock::Clock;
 use crate::metrics::Metrics;
@@ -17,9 +17,9 @@ pub(crate) struct DataPath {
     pub(super) notices: Notices,
     /// No borrow of it is held across an await.
     pub(super) snapshot: watch::Receiver<Snapshot>,
-    pub(crate) budget: Budget,
+    pub(crate) resources: Resources,
     pub(crate) queues: Queues,
-    pub(crate) roster: Roster,
+    pub(crate) clients: Clients,
     pub(crate) metrics: Rc<Metrics>,
 }
 
@@ -34,9 +34,9 @@ impl DataPath {
             clock,
             notices: notices.into(),
             snapshot,
-            budget: Budget::new(),
+            resources: Resources::new(),
             queues: Queues::default(),
-            roster: Roster::default(),
+            clients: Clients::default(),
             metrics,
         }
     }

@@ -41,30 +41,22 @@ pub(crate) struct Queues {
 struct Listed {
     flow: Weak<Flow>,
     bytes: usize,
-    /// The flow's gauge at the last review, and when a review last found it changed.
+    /// The flow's count of bytes at the last review, and when a review last found it changed.
     relayed: u64,
     moved: Instant,
     /// It is looked up only once there is too much.
     tenant: Option<Tenant>,
 }
 
-/// A flow's own part.
-#[derive(Default)]
-pub(super) struct Gauge {
-    /// Since it was last empty.
-    relayed: Cell<u64>,
-    is_limited: Cell<bool>,
-}
-
 impl Queues {
     pub(super) fn note_relayed(&self, flow: &Rc<Flow>, bytes: usize) {
-        let before = flow.gauge.relayed.get();
+        let before = flow.relayed.get();
         let after = before + bytes as u64;
-        flow.gauge.relayed.set(after);
+        flow.relayed.set(after);
         if before < NEGLIGIBLE && after >= NEGLIGIBLE {
             self.list(flow);
         }
-        if after >= NEGLIGIBLE && !flow.gauge.is_limited.replace(true) {
+        if after >= NEGLIGIBLE && !flow.has_small_buffers.replace(true) {
             limit_buffers(&flow.client);
             limit_buffers(&flow.backend);
         }
@@ -75,7 +67,7 @@ impl Queues {
     }
 
     pub(super) fn list(&self, flow: &Rc<Flow>) {
-        flow.gauge.relayed.update(|relayed| relayed.max(NEGLIGIBLE));
+        flow.relayed.update(|relayed| relayed.max(NEGLIGIBLE));
         self.listed.borrow_mut().push(Listed {
             flow: Rc::downgrade(flow),
             bytes: 0,
@@ -129,12 +121,12 @@ impl Listed {
         };
         let in_kernel = sys::queued_memory(&flow.client) + sys::queued_memory(&flow.backend);
         self.bytes = in_kernel + flow.held_bytes();
-        let relayed = flow.gauge.relayed.get();
+        let relayed = flow.relayed.get();
         if std::mem::replace(&mut self.relayed, relayed) != relayed {
             self.moved = Instant::now();
         }
         if self.bytes == 0 {
-            flow.gauge.relayed.set(0);
+            flow.relayed.set(0);
         }
         self.bytes > 0
     }

@@ -16,9 +16,9 @@ use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use super::budget::Pipe;
 use super::flow::Flow;
 use super::path::DataPath;
+use super::resources::Pipe;
 use crate::carried::{Bytes, Held};
 use crate::closed::Closed;
 
@@ -202,18 +202,18 @@ impl<'a> Pump<'a> {
     /// The slow paths: a peer that is not reading, and bulk.
     async fn catch_up(self, rest: Vec<u8>, mut pace: Pace) -> Result<(), Closed> {
         self.write_all(rest).await?;
-        let budget = &self.path.budget;
+        let resources = &self.path.resources;
         while pace == Pace::Bulk {
             self.source()
                 .readable()
                 .await
                 .map_err(|error| self.read_failed(error))?;
-            budget.next_turn().await;
-            let Some(pipe) = budget.take_pipe(TURN) else {
+            resources.next_turn().await;
+            let Some(pipe) = resources.take_pipe(TURN) else {
                 break;
             };
             pace = self.splice_through(&pipe).await?;
-            budget.return_pipe(pipe);
+            resources.return_pipe(pipe);
         }
         Ok(())
     }

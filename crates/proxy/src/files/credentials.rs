@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use lifeline_client::file::{self, Stamps};
 use lifeline_client::names::Upstream;
 use lifeline_client::{Credentials, Kubeconfig, USUAL_PATHS};
+use lifeline_files::{Host, Stamps};
 
 pub(super) struct CredentialsWatch {
     /// The kubeconfig that the options name. Without one, the usual paths are tried.
@@ -18,7 +18,7 @@ pub(super) struct CredentialsWatch {
 }
 
 impl CredentialsWatch {
-    pub(super) fn new(given: Option<&Path>) -> CredentialsWatch {
+    pub(super) fn new(given: Option<&Path>, host: &Host) -> CredentialsWatch {
         let mut watch = CredentialsWatch {
             given: None,
             stamps: Stamps::default(),
@@ -26,23 +26,23 @@ impl CredentialsWatch {
             server: None,
             verified_name: None,
         };
-        watch.read(given);
+        watch.read(given, host);
         watch
     }
 
     /// Says whether anything had changed.
-    pub(super) fn refresh(&mut self, given: Option<&Path>) -> bool {
+    pub(super) fn refresh(&mut self, given: Option<&Path>, host: &Host) -> bool {
         let stale =
             self.given.as_deref() != given || self.stamps.changed() || self.current.have_lapsed();
         if stale {
-            self.read(given);
+            self.read(given, host);
         }
         stale
     }
 
-    fn read(&mut self, given: Option<&Path>) {
+    fn read(&mut self, given: Option<&Path>, host: &Host) {
         self.given = given.map(PathBuf::from);
-        self.stamps = Stamps::default();
+        self.stamps = Stamps::on(host);
         let candidates = match given {
             Some(path) => vec![path],
             None => USUAL_PATHS.map(Path::new).to_vec(),
@@ -50,11 +50,11 @@ impl CredentialsWatch {
         // Those that come before the one in use are watched too, in case they appear.
         for path in candidates {
             self.stamps.add(path);
-            if file::exists(path) {
+            if host.readable(path).exists() {
                 break;
             }
         }
-        self.current = match Kubeconfig::load(given) {
+        self.current = match Kubeconfig::load(given, host) {
             Ok(kubeconfig) => {
                 for path in kubeconfig.files() {
                     self.stamps.add(path);

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use lifeline_client::file::{self, Stamps};
 use lifeline_client::names::{MACHINE_ID, Resolver, Upstream};
 use lifeline_client::{Credentials, Identity};
+use lifeline_files::Stamps;
 use lifeline_policy::ProbeCredentials;
 
 use super::credentials::CredentialsWatch;
@@ -50,8 +50,10 @@ pub(super) struct Reader {
 
 impl Reader {
     pub(super) fn new(options: Options) -> Reader {
-        let machine_id = file::under(&options.resolver.host_root, MACHINE_ID);
-        let machine_id = file::read_text(&machine_id, file::LARGEST).unwrap_or_default();
+        let host = &options.resolver.host;
+        let machine_id = host
+            .read_text(&host.under_root(MACHINE_ID))
+            .unwrap_or_default();
         let system = rustix::system::uname();
         let mut reader = Reader {
             identity: format!(
@@ -59,7 +61,7 @@ impl Reader {
                 system.nodename().to_string_lossy(),
                 machine_id.trim()
             ),
-            credentials: CredentialsWatch::new(options.kubeconfig.as_deref()),
+            credentials: CredentialsWatch::new(options.kubeconfig.as_deref(), host),
             resolver: options.resolver.read([]).into(),
             resolver_stamps: Stamps::default(),
             inherited: Vec::new(),
@@ -84,18 +86,22 @@ impl Reader {
 
     pub(super) fn configure(&mut self, options: Options) {
         self.options = options;
-        self.credentials.refresh(self.options.kubeconfig.as_deref());
+        self.refresh_credentials();
         self.read_names();
     }
 
     /// Says whether any file had changed.
     pub(super) fn refresh(&mut self) -> bool {
-        let changed = self.credentials.refresh(self.options.kubeconfig.as_deref())
-            || self.resolver_stamps.changed();
+        let changed = self.refresh_credentials() || self.resolver_stamps.changed();
         if changed {
             self.read_names();
         }
         changed
+    }
+
+    fn refresh_credentials(&mut self) -> bool {
+        let given = self.options.kubeconfig.as_deref();
+        self.credentials.refresh(given, &self.options.resolver.host)
     }
 
     fn read_names(&mut self) {

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
-use lifeline_fence::{Detour, Helper, LIFETIME, Order, Report};
+use lifeline_fence::{Detour, Helper, HelperReply, LIFETIME, Order};
 use lifeline_policy::Event;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -70,7 +70,7 @@ async fn exchange(
     channel: &mut BufReader<UnixStream>,
     order: &Order,
     outbox: &Outbox,
-) -> io::Result<Report> {
+) -> io::Result<HelperReply> {
     let line = serde_json::to_string(order)? + "\n";
     channel.write_all(line.as_bytes()).await?;
     let mut answer = pin!(read_report(channel));
@@ -81,13 +81,13 @@ async fn exchange(
     answer.await
 }
 
-async fn read_report(channel: &mut BufReader<UnixStream>) -> io::Result<Report> {
+async fn read_report(channel: &mut BufReader<UnixStream>) -> io::Result<HelperReply> {
     let mut line = String::new();
     channel.read_line(&mut line).await?;
     Ok(serde_json::from_str(&line)?)
 }
 
-fn pass_on(report: Report, outbox: &Outbox) {
+fn pass_on(report: HelperReply, outbox: &Outbox) {
     match report {
         Ok(counts) => {
             outbox.send(Message::Fence(FenceNews::Counted(counts)));

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lifeline_client::task::{self, Task};
+use crate::task::{self, Task};
 use lifeline_client::{ApiClient, Credentials, service};
 use lifeline_node::fence::{ServicePath, service_path};
 use tokio::time::{Instant, sleep};

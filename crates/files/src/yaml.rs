@@ -4,12 +4,12 @@ use serde::de::DeserializeOwned;
 pub use serde_saphyr::Spanned;
 use serde_saphyr::{DuplicateKeyPolicy, MessageFormatter, UserMessageFormatter};
 
-use crate::text::plain;
+use lifeline_problem::plain;
 
 const DEEPEST: usize = 32;
 
 #[derive(Debug)]
-pub struct Error {
+pub struct YamlError {
     pub line: u64,
     pub fault: YamlFault,
 }
@@ -30,7 +30,7 @@ pub enum YamlFault {
 }
 
 /// One document, with no key repeated. An empty one gives the default.
-pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Error> {
+pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, YamlError> {
     let options = options(DuplicateKeyPolicy::Error);
     let document: Option<T> = serde_saphyr::from_str_with_options(text, options)?;
     Ok(document.unwrap_or_default())
@@ -38,7 +38,7 @@ pub fn parse<T: DeserializeOwned + Default>(text: &str) -> Result<T, Error> {
 
 /// As Kubernetes reads its own files: only the first document counts, and the last of a repeated
 /// key.
-pub fn parse_as_kubernetes<T: DeserializeOwned + Default>(text: &str) -> Result<T, Error> {
+pub fn parse_as_kubernetes<T: DeserializeOwned + Default>(text: &str) -> Result<T, YamlError> {
     let options = options(DuplicateKeyPolicy::LastWins);
     let documents: Vec<T> = serde_saphyr::from_multiple_with_options(text, options)?;
     Ok(documents.into_iter().next().unwrap_or_default())
@@ -52,8 +52,8 @@ fn options(duplicate_keys: DuplicateKeyPolicy) -> serde_saphyr::Options {
     }
 }
 
-impl From<serde_saphyr::Error> for Error {
-    fn from(error: serde_saphyr::Error) -> Error {
+impl From<serde_saphyr::Error> for YamlError {
+    fn from(error: serde_saphyr::Error) -> YamlError {
         use serde_saphyr::Error::{Message, SerdeInvalidType, SerdeUnknownField};
         let fault = match error.original_error() {
             SerdeUnknownField {
@@ -74,6 +74,6 @@ impl From<serde_saphyr::Error> for Error {
             other => YamlFault::Malformed(plain(&UserMessageFormatter.format_message(other))),
         };
         let line = error.location().map_or(1, |at| at.line().max(1));
-        Error { line, fault }
+        YamlError { line, fault }
     }
 }

@@ -1,24 +1,20 @@
-//! Which config is in force: the file's, or else the last that worked.
+//! Which config is in force: the file's, or the last that worked if the file's is refused.
 
 use std::fs::File;
 use std::io::ErrorKind;
-use std::time::{Duration, Instant};
 
-use lifeline_client::{Problem, mirror};
+use lifeline_files::place_in;
 use lifeline_node::mirror::BETWEEN_CHECKS;
 use lifeline_policy::Source;
+use lifeline_problem::Problem;
 use lifeline_proxy::status::Status;
 use tracing::warn;
 
 use super::blocking::off_thread;
-use super::listeners::{Bound, Held, OnClaim};
+use super::listeners::{Bound, OnClaim, WantedAddresses};
 use crate::config::{Config, Flags};
 use crate::exit::Error;
 use crate::last_good::LastGood;
-
-/// How long a config that has never worked has, from the start, to lead to a master.
-const TRIAL: Duration = Duration::from_secs(10);
-const MEND_IT: &str = "mend it, and run `systemctl reload kube-lifeline`";
 
 /// A config with its sockets, ready to be put in force.
 pub(super) struct Candidate {
@@ -28,18 +24,19 @@ pub(super) struct Candidate {
     pub(super) problem: Option<Problem>,
 }
 
-pub(super) struct Settings {
+pub(super) struct ConfigInForce {
     flags: Flags,
     /// Of the config in force.
     text: String,
     last_good: Option<LastGood>,
-    /// While no master has been found since the start: the text to try next, and when.
-    rival: Option<(String, Instant)>,
 }
 
-impl Settings {
+impl ConfigInForce {
     /// This blocks.
-    pub(super) fn at_start(flags: Flags, held: &Held) -> Result<(Settings, Candidate), Error> {
+    pub(super) fn at_start(
+        flags: Flags,
+        held: &WantedAddresses,
+    ) -> Result<(ConfigInForce, Candidate), Error> {
         let last_good = LastGood::of_this_service();
         let on_claim = match last_good {
             Some(_) => OnClaim::MoveAside,
@@ -50,16 +47,14 @@ impl Settings {
         let (text, candidate) = match flags.read().and_then(try_out) {
             Ok(prepared) => prepared,
             Err(error) => {
-                let Some(Ok((text, mut candidate))) = fallback.clone().map(try_out) else {
+                let Some(Ok((text, mut candidate))) = fallback.map(try_out) else {
                     return Err(error);
                 };
                 candidate.problem = Some(refused(&error.problem));
                 (text, candidate)
             }
         };
-        let rival = fallback.filter(|fallback| *fallback != text);
-        let settings = Settings {
-            rival: rival.map(|text| (text, Instant::now() + TRIAL)),
+        let settings = ConfigInForce {
             flags,
             text,
             last_good,
@@ -71,16 +66,15 @@ impl Settings {
     pub(super) fn resume(
         flags: Flags,
         text: String,
-        held: &Held,
-    ) -> Result<(Settings, Candidate), Error> {
+        held: &WantedAddresses,
+    ) -> Result<(ConfigInForce, Candidate), Error> {
         let (text, candidate) = prepare(&flags, text, held, OnClaim::MoveAside)?;
         let last_good = LastGood::of_this_service();
         Ok((
-            Settings {
+            ConfigInForce {
                 flags,
                 text,
                 last_good,
-                rival: None,
             },
             candidate,
         ))
@@ -90,13 +84,13 @@ impl Settings {
         &self.text
     }
 
-    pub(super) async fn reload(&mut self, held: Held) -> Result<Candidate, Problem> {
+    pub(super) async fn reload(&mut self, held: WantedAddresses) -> Result<Candidate, Problem> {
         let flags = self.flags.clone();
         let prepared = off_thread(move || {
             // A config that only root may read comes by way of the mirror, which lags.
             let path = flags.path();
-            if let Some(folder) = mirror::folder()
-                && (mirror::place_in(folder, path).exists()
+            if let Some(folder) = flags.given.host().mirror
+                && (place_in(&folder, path).exists()
                     || File::open(path).is_err_and(|error| error.kind() != ErrorKind::NotFound))
             {
                 std::thread::sleep(2 * BETWEEN_CHECKS);
@@ -105,15 +99,14 @@ impl Settings {
         });
         let (text, candidate) = prepared.await.map_err(|error| refused(&error.problem))?;
         self.text = text;
-        self.rival = None;
         Ok(candidate)
     }
 
-    /// Keeps a config that has been seen to work. Gives another to try if this one finds no master.
-    ///
-    /// A misspelt upstream cannot be told from a network that is not up yet, so the two take turns.
-    pub(super) async fn review(&mut self, status: &Status, held: Held) -> Option<Candidate> {
-        let last_good = self.last_good.as_mut()?;
+    /// Saves the config as the one to fall back on, once it has been seen to work.
+    pub(super) async fn keep_if_it_works(&mut self, status: &Status) {
+        let Some(last_good) = &mut self.last_good else {
+            return;
+        };
         let is_kept = last_good.text.as_ref() == Some(&self.text);
         if !is_kept && (leads_to_a_master(status) || last_good.text.is_none()) {
             last_good.text = Some(self.text.clone());
@@ -122,30 +115,13 @@ impl Settings {
                 warn!(%error, "cannot keep a copy of the config, so a later typo in it may stop a start");
             }
         }
-        if status.backends.iter().any(|backend| backend.view.usable) {
-            self.rival = None;
-        }
-
-        let (text, _) = self.rival.take_if(|(_, at)| Instant::now() >= *at)?;
-        let flags = self.flags.clone();
-        let prepared = off_thread(move || prepare(&flags, text, &held, OnClaim::MoveAside));
-        let (text, mut candidate) = prepared.await.ok()?;
-        self.rival = Some((
-            std::mem::replace(&mut self.text, text),
-            Instant::now() + TRIAL,
-        ));
-        if !is_kept {
-            let what = format!("{} has led to no master", self.flags.path().display());
-            candidate.problem = Some(refused(&Problem::new(what, MEND_IT)));
-        }
-        Some(candidate)
     }
 }
 
 fn prepare(
     flags: &Flags,
     text: String,
-    held: &Held,
+    held: &WantedAddresses,
     on_claim: OnClaim,
 ) -> Result<(String, Candidate), Error> {
     let config = flags.over_text(&text)?;

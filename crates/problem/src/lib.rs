@@ -2,11 +2,13 @@
 //!
 //! Code decides on the typed error that a `Problem` is made from, and never on the `Problem`.
 
+mod text;
+
 use std::fmt::{self, Display, Formatter};
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::plain;
+pub use self::text::plain;
 
 /// Between the two parts, where both must go on one line.
 const SEPARATOR: &str = "; ";

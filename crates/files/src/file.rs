@@ -1,27 +1,19 @@
-//! Bounded reads, atomic writes, and noticing that a file has changed. All of it blocks.
-//!
-//! Whatever reads takes the [`mirror`]'s copy, if there is one.
+//! Bounded reads and atomic writes.
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
-use std::path::{Path, PathBuf};
-
-use crate::mirror;
+use std::path::Path;
 
 /// The most bytes in a config, a kubeconfig, a certificate, a token or a manifest.
 pub const LARGEST: u64 = 1 << 20;
-
-pub fn exists(path: &Path) -> bool {
-    mirror::readable(path).exists()
-}
 
 pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     // Without O_NONBLOCK, a FIFO in the file's place would never finish opening.
     let file = OpenOptions::new()
         .read(true)
         .custom_flags(libc::O_NONBLOCK)
-        .open(mirror::readable(path))?;
+        .open(path)?;
     let mut bytes = Vec::new();
     file.take(limit + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > limit {
@@ -68,49 +60,4 @@ pub fn write_atomically(path: &Path, bytes: &[u8], mode_if_new: u32) -> io::Resu
     draft.as_file().sync_all()?;
     draft.persist(&path)?;
     File::open(folder)?.sync_all()
-}
-
-/// `path` on a host whose files are mounted at `root`, where an absolute link must stay under
-/// `root`.
-pub fn under(root: &Path, path: &str) -> PathBuf {
-    let joined = root.join(path.trim_start_matches('/'));
-    if let Ok(target) = fs::read_link(&joined)
-        && let Ok(from_root) = target.strip_prefix("/")
-    {
-        return root.join(from_root);
-    }
-    joined
-}
-
-/// Some files as they were at one moment. It follows links, so a rename behind one is a change.
-#[derive(Debug, Default)]
-pub struct Stamps(Vec<(PathBuf, Option<Stamp>)>);
-
-#[derive(Debug, PartialEq)]
-struct Stamp {
-    inode: u64,
-    size: u64,
-    changed: (i64, i64),
-}
-
-impl Stamps {
-    /// Call it before reading the file, so that no change falls in between.
-    pub fn add(&mut self, path: &Path) {
-        self.0.push((path.into(), Stamp::of(path)));
-    }
-
-    pub fn changed(&self) -> bool {
-        self.0.iter().any(|(path, old)| Stamp::of(path) != *old)
-    }
-}
-
-impl Stamp {
-    fn of(path: &Path) -> Option<Stamp> {
-        let file = fs::metadata(mirror::readable(path)).ok()?;
-        Some(Stamp {
-            inode: file.ino(),
-            size: file.size(),
-            changed: (file.ctime(), file.ctime_nsec()),
-        })
-    }
 }

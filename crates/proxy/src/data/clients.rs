@@ -17,14 +17,14 @@ use super::flow::Flow;
 use crate::carried::{Bytes, CarriedConnection};
 
 #[derive(Default)]
-pub(crate) struct Roster {
-    seats: RefCell<Slab<Rc<Seat>>>,
-    /// Each key is a number that counts up, and a seat's.
+pub(crate) struct Clients {
+    states: RefCell<Slab<Rc<ClientState>>>,
+    /// Each key is a number that counts up, and the client's key.
     shares: RefCell<Shares<(u64, usize)>>,
     attributed: Cell<u64>,
 }
 
-pub(super) struct Seat {
+pub(super) struct ClientState {
     pub(super) client: Rc<TcpStream>,
     /// What the client has sent, until the greeting is over.
     pub(super) hello: RefCell<Option<Vec<u8>>>,
@@ -34,15 +34,15 @@ pub(super) struct Seat {
     pub(super) share: OnceCell<Box<(Tenant, u64)>>,
 }
 
-impl Roster {
-    /// Gives the key for [`Roster::remove`].
-    pub(super) fn add(&self, seat: Rc<Seat>) -> usize {
-        self.seats.borrow_mut().insert(seat)
+impl Clients {
+    /// Gives the key for [`Clients::remove`].
+    pub(super) fn add(&self, state: Rc<ClientState>) -> usize {
+        self.states.borrow_mut().insert(state)
     }
 
     pub(super) fn remove(&self, key: usize) {
-        let seat = self.seats.borrow_mut().remove(key);
-        if let Some(&(tenant, number)) = seat.share.get().map(Box::as_ref) {
+        let state = self.states.borrow_mut().remove(key);
+        if let Some(&(tenant, number)) = state.share.get().map(Box::as_ref) {
             self.shares.borrow_mut().remove(tenant, (number, key));
         }
     }
@@ -50,7 +50,7 @@ impl Roster {
     pub(super) fn attribute(&self, key: usize, tenant: Tenant) {
         let number = self.attributed.replace(self.attributed.get() + 1);
         self.shares.borrow_mut().add(tenant, (number, key));
-        _ = self.seats.borrow()[key].share.set((tenant, number).into());
+        _ = self.states.borrow()[key].share.set((tenant, number).into());
     }
 
     pub(crate) fn largest_share(&self) -> Option<(Tenant, usize)> {
@@ -62,25 +62,32 @@ impl Roster {
         let Some((_, key)) = self.shares.borrow_mut().displace_for(newcomer) else {
             return false;
         };
-        let seat = &self.seats.borrow()[key];
-        tcp::reset_on_close(&seat.client);
-        if let Some(flow) = seat.flow.borrow().upgrade() {
+        let state = &self.states.borrow()[key];
+        tcp::reset_on_close(&state.client);
+        if let Some(flow) = state.flow.borrow().upgrade() {
             tcp::reset_on_close(&flow.backend);
         }
-        seat.task.get().inspect(|task| task.abort()).is_some()
+        state.task.get().inspect(|task| task.abort()).is_some()
     }
 
     pub(crate) fn carry(&self) -> Vec<CarriedConnection> {
-        let carry = |(_, seat): (usize, &Rc<Seat>)| CarriedConnection {
-            client: seat.client.as_raw_fd(),
-            hello: seat.hello.borrow().clone().map(Bytes),
-            flow: seat.flow.borrow().upgrade().map(|flow| flow.carry()),
+        let carry = |(_, state): (usize, &Rc<ClientState>)| CarriedConnection {
+            client: state.client.as_raw_fd(),
+            hello: state.hello.borrow().clone().map(Bytes),
+            flow: state.flow.borrow().upgrade().map(|flow| flow.carry()),
         };
-        self.seats.borrow().iter().map(carry).collect()
+        self.states.borrow().iter().map(carry).collect()
     }
 }
 
-impl Seat {
+impl ClientState {
+    /// Gives the chunk's length.
+    pub(super) fn add_to_hello(&self, chunk: &[u8]) -> usize {
+        let mut hello = self.hello.borrow_mut();
+        hello.get_or_insert_default().extend(chunk);
+        chunk.len()
+    }
+
     pub(super) fn with_hello<T>(&self, look: impl FnOnce(&[u8]) -> T) -> T {
         look(self.hello.borrow().as_deref().unwrap_or_default())
     }

@@ -11,7 +11,7 @@ const BORROWED_FOR: u32 = 5;
 
 /// What one look at an address has found.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Look {
+pub(super) enum ClaimCheck {
     Unclaimed,
     Claimed,
     /// Claimed, while the kubelet dials it, is not connected, and could be served by another
@@ -20,7 +20,7 @@ pub(super) enum Look {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Tenure {
+pub(super) enum PortState {
     Ours,
     /// One look is not believed, since a manifest that is half written can seem to claim anything.
     Challenged,
@@ -32,33 +32,35 @@ pub(super) enum Tenure {
     },
 }
 
-impl Tenure {
-    pub(super) const GIVEN_UP: Tenure = Tenure::GivenUp { stranded: 0 };
+impl PortState {
+    pub(super) const GIVEN_UP: PortState = PortState::GivenUp { stranded: 0 };
 
-    pub(super) fn after(self, look: Look) -> Tenure {
+    pub(super) fn after(self, look: ClaimCheck) -> PortState {
         match (self, look) {
-            (_, Look::Unclaimed) => Tenure::Ours,
-            (Tenure::Ours, _) => Tenure::Challenged,
-            (Tenure::GivenUp { stranded }, Look::Stranding) if stranded + 1 < STRANDED_FOR => {
-                Tenure::GivenUp {
+            (_, ClaimCheck::Unclaimed) => PortState::Ours,
+            (PortState::Ours, _) => PortState::Challenged,
+            (PortState::GivenUp { stranded }, ClaimCheck::Stranding)
+                if stranded + 1 < STRANDED_FOR =>
+            {
+                PortState::GivenUp {
                     stranded: stranded + 1,
                 }
             }
-            (Tenure::GivenUp { .. }, Look::Stranding) => Tenure::Borrowed { looks: 0 },
-            (Tenure::Borrowed { looks }, _) if looks + 1 < BORROWED_FOR => {
-                Tenure::Borrowed { looks: looks + 1 }
+            (PortState::GivenUp { .. }, ClaimCheck::Stranding) => PortState::Borrowed { looks: 0 },
+            (PortState::Borrowed { looks }, _) if looks + 1 < BORROWED_FOR => {
+                PortState::Borrowed { looks: looks + 1 }
             }
-            (Tenure::Borrowed { .. }, Look::Stranding) => self,
-            _ => Tenure::GIVEN_UP,
+            (PortState::Borrowed { .. }, ClaimCheck::Stranding) => self,
+            _ => PortState::GIVEN_UP,
         }
     }
 
     pub(super) fn listens(self) -> bool {
-        !matches!(self, Tenure::GivenUp { .. })
+        !matches!(self, PortState::GivenUp { .. })
     }
 
     pub(super) fn is_lost(self) -> bool {
-        !matches!(self, Tenure::Ours | Tenure::Challenged)
+        !matches!(self, PortState::Ours | PortState::Challenged)
     }
 }
 
@@ -68,14 +70,14 @@ mod tests {
 
     /// One letter for each look, and in the result a `+` for each after which the proxy listens.
     fn listening(looks: &str) -> String {
-        let mut tenure = Tenure::Ours;
+        let mut state = PortState::Ours;
         let step = |letter| {
-            tenure = tenure.after(match letter {
-                'u' => Look::Unclaimed,
-                'c' => Look::Claimed,
-                _ => Look::Stranding,
+            state = state.after(match letter {
+                'u' => ClaimCheck::Unclaimed,
+                'c' => ClaimCheck::Claimed,
+                _ => ClaimCheck::Stranding,
             });
-            if tenure.listens() { '+' } else { '-' }
+            if state.listens() { '+' } else { '-' }
         };
         looks.chars().map(step).collect()
     }

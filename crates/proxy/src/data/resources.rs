@@ -19,7 +19,7 @@ const MOST_WAITING: usize = 4096;
 /// Asking the kernel whose a client is takes time. A node's usual handful never needs that.
 const MOST_ANONYMOUS: usize = 64;
 
-pub(crate) struct Budget {
+pub(crate) struct Resources {
     /// How many connections the descriptors allow, at two each.
     capacity: usize,
     limit: Cell<usize>,
@@ -34,7 +34,7 @@ pub(crate) struct Budget {
     pub(super) racers: Semaphore,
     pipe_permits: Arc<Semaphore>,
     idle_pipes: RefCell<Vec<Pipe>>,
-    turnstile: Semaphore,
+    bulk_turn: Semaphore,
 }
 
 pub(super) struct Pipe {
@@ -43,9 +43,9 @@ pub(super) struct Pipe {
     _permit: OwnedSemaphorePermit,
 }
 
-impl Budget {
+impl Resources {
     /// Raises the soft descriptor limit to the hard one.
-    pub(crate) fn new() -> Budget {
+    pub(crate) fn new() -> Resources {
         let hard = getrlimit(Resource::Nofile).maximum;
         _ = setrlimit(
             Resource::Nofile,
@@ -58,7 +58,7 @@ impl Budget {
             .current
             .map_or(usize::MAX, |limit| limit as usize);
         let reserve = RESERVE.min(descriptors / 2);
-        Budget {
+        Resources {
             capacity: (descriptors - reserve) / 2,
             limit: Cell::new(0),
             open: Cell::new(0),
@@ -70,7 +70,7 @@ impl Budget {
             racers: Semaphore::new(reserve / 4),
             pipe_permits: Semaphore::new(reserve / 16).into(),
             idle_pipes: RefCell::default(),
-            turnstile: Semaphore::new(1),
+            bulk_turn: Semaphore::new(1),
         }
     }
 
@@ -130,7 +130,7 @@ impl Budget {
     /// Lets one bulk flow through for each poll of the sockets, so that a small request waits
     /// behind only one.
     pub(super) async fn next_turn(&self) {
-        let _only_one = self.turnstile.acquire().await;
+        let _only_one = self.bulk_turn.acquire().await;
         tokio::task::yield_now().await;
     }
 
