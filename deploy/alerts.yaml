@@ -26,7 +26,7 @@ groups:
           runbook: runbook.md#kubelifelinemasterbad
       - alert: KubeLifelineMasterFailsQuietly
         # No roll causes these, and the master's own health checks pass all the while.
-        expr: sum by (backend, verdict) (kube_lifeline_backend_verdict{verdict=~"not accepting|mtu blackhole|rejects node|odd answer|foreign"}) > 0
+        expr: sum by (backend, verdict) (kube_lifeline_backend_verdict{verdict=~"not accepting|mtu blackhole|rejects node|odd answer|foreign|queue full"}) > 0
         for: 2m
         labels: {severity: warning}
         annotations:

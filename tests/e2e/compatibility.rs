@@ -85,7 +85,7 @@ const DOCTOR_FIELDS: &str =
     "version level status findings.check findings.level findings.message findings.remedy";
 
 const VERDICTS: &str = "ready,unknown,slow,unreachable,frozen,not ready,shutting down,retired,foreign,\
-    not accepting,mtu blackhole,rejects node,odd answer,unroutable";
+    not accepting,mtu blackhole,rejects node,odd answer,unroutable,queue full";
 const CUT_REASONS: &str = "unreachable,frozen,not ready,shutting down,retired,dead flow,preferred,rebalance,\
     mtu blackhole,rejects node,stopping";
 
