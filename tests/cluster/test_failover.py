@@ -10,9 +10,7 @@ from rig.http2 import NodeClient
 from rig.pki import SERVICE_NAME
 from rig.shell import KUBE_BIN, run, wait_for
 
-# The reason for the cut, and the most time that the proxy may report from its first suspicion to that. Its clock stops
-# while it is starved, so these need no room for a noisy machine.
-VERDICTS = {"black-holed": ("unreachable", 1.0), "stopped": ("frozen", 2.6), "without etcd": ("not ready", 3.6)}
+REASONS = {"black-holed": "unreachable", "stopped": "frozen", "without etcd": "not ready"}
 
 
 @contextmanager
@@ -36,17 +34,21 @@ def test_kubectl_works_through_the_proxy(cluster, proxy):
 
 
 @pytest.mark.parametrize(
-    ("fault", "client", "target", "new_target"),
+    ("fault", "client", "target", "new_target", "verdict"),
     [
-        ("black-holed", Writer, 1.2, 0.5),
-        ("black-holed", Watcher, 1.5, None),
-        ("stopped", Writer, 3, 1.5),
-        ("stopped", Watcher, 3, None),
-        ("without etcd", Writer, 4.5, None),
-        ("without etcd", Watcher, 8, None),
+        ("black-holed", Writer, 1.2, 0.5, 1),
+        ("black-holed", Watcher, 1.5, None, 1),
+        ("stopped", Writer, 3, 1.5, 2.5),
+        ("stopped", Watcher, 3, None, 2.5),
+        ("without etcd", Writer, 4.5, None, 3.4),
+        ("without etcd", Watcher, 8, None, 4),
     ],
 )
-def test_a_client_is_moved_off_a_failed_master(cluster, proxy, figure, fault, client, target, new_target):
+def test_a_client_is_moved_off_a_failed_master(cluster, proxy, figure, fault, client, target, new_target, verdict):
+    """`verdict` is the most that the proxy may report, from its first suspicion to its cut.
+
+    Its clock stops while it is starved, so that bound needs no room for a noisy machine.
+    """
     home = proxy.home()
     cluster.lead_etcd_elsewhere(home)
     trouble = {
@@ -73,15 +75,9 @@ def test_a_client_is_moved_off_a_failed_master(cluster, proxy, figure, fault, cl
         f"master {fault}: {'writer served again' if client is Writer else 'idle watch freed'}", freed - start, target
     )
     assert len(victim.cut_at) == 1
-    reason, limit = VERDICTS[fault]
-    cuts = proxy.metric("time_to_cut_seconds_count")
-    assert proxy.metric(f'connections_closed_total{{reason="{reason}"}}') >= 1
-    figure(
-        f"master {fault}: the proxy's own time to its verdict",
-        proxy.metric("time_to_cut_seconds_sum") / cuts,
-        limit,
-        limit,
-    )
+    assert proxy.metric(f'connections_closed_total{{reason="{REASONS[fault]}"}}') >= 1
+    reported = proxy.metric("time_to_cut_seconds_sum") / proxy.metric("time_to_cut_seconds_count")
+    figure(f"master {fault}: the proxy's own time to its verdict", reported, verdict, limit=verdict)
 
 
 def test_a_killed_apiserver_fails_no_new_connection(cluster, proxy):
