@@ -46,5 +46,6 @@ def root_in_a_cgroup_of_its_own_as_in_a_container(cluster, box):
 SIDE_BY_SIDE = [an_unprivileged_user, root_in_a_cgroup_of_its_own_as_in_a_container]
 
 
+@pytest.mark.by_hand
 def test_the_kubelet_gets_in_past(side_by_side, scenario):
     side_by_side[scenario].result()

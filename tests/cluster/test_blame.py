@@ -163,7 +163,7 @@ def with_every_master_refusing_kubectl_fails_at_once_until_one_returns(cluster, 
 
 SIDE_BY_SIDE = [
     a_full_queue_drains_the_relay_and_spares_pods,
-    so_does_a_429_for_every_request,
+    pytest.param(so_does_a_429_for_every_request, marks=pytest.mark.by_hand),
     an_upgrade_cuts_nothing_from_a_master_that_refuses_new_connections,
     nor_does_a_restart_from_its_pods,
     after_a_403_a_master_without_etcd_is_left_as_soon_as_ever,

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from rig.clients import Writer
 from rig.cluster import Master, stopped
 from rig.pki import API_NAME, Pki
@@ -50,6 +51,7 @@ def test_a_dead_master(cluster):
     cluster.wait_ready()
 
 
+@pytest.mark.by_hand
 def test_a_frozen_master(cluster):
     with node(cluster) as proxy:
         home = proxy.start().home()

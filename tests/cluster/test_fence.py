@@ -122,6 +122,7 @@ def are_all_endpoints(cluster, masters):
     return all(f'"{master.host.ipv6}"' in listing.decode() for master in masters)
 
 
+@pytest.mark.by_hand
 def test_the_same_holds_for_ipv6(cluster, figure):
     """Two apiservers make a cluster of their own, under another prefix in the same etcd."""
     masters = [Master(cluster, cluster.network.host("six"), cluster.pki) for _ in range(2)]

@@ -166,7 +166,7 @@ def a_typo_in_the_config_fails_the_reload_and_no_start(cluster, box):
     box.wait_until_status_says()
 
 
-def doubt_about_the_port_stops_nothing_and_a_claim_strands_no_kubelet(cluster, box):
+def an_unclear_manifest_stops_nothing_and_a_claim_strands_no_kubelet(cluster, box):
     box.start_node().install()
     box.write(MANIFEST, "spec: {containers: [{command: [kube-apiserver, --bind-adress=10.0.0.1]}]}")
     for verb in ("stop", "start"):
@@ -260,7 +260,7 @@ SIDE_BY_SIDE = [
     install_finishes_what_a_killed_one_began,
     a_pod_that_goes_past_the_proxy_is_named_until_the_fence_is_on,
     a_typo_in_the_config_fails_the_reload_and_no_start,
-    doubt_about_the_port_stops_nothing_and_a_claim_strands_no_kubelet,
+    an_unclear_manifest_stops_nothing_and_a_claim_strands_no_kubelet,
     a_forward_proxy_is_passed_by_or_is_the_reason_for_a_refusal,
     it_follows_the_kubelets_own_flag_and_installs_where_usr_is_read_only,
     the_ansible_tasks_tell_changed_from_unchanged_from_failed,

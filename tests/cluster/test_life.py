@@ -108,6 +108,7 @@ def test_with_no_flags_a_master_knows_the_others_and_the_proxy_can_read_only_the
     assert within_reach == {f"/run/kube-lifeline-mirror{IDENTITY}"}
 
 
+@pytest.mark.by_hand
 def test_the_life_of_a_worker(kubeadm):
     box = kubeadm.machine("worker")
     kubeadm.join(box)

@@ -32,6 +32,7 @@ def virtual(cluster, balancers):
     return address
 
 
+@pytest.mark.by_hand
 def test_flows_that_a_moved_address_leaves_behind_are_reset(cluster, balancers, virtual, figure):
     old, new = balancers
     with Proxy(cluster, "--upstream", virtual, "--load-balancer") as proxy:

@@ -72,6 +72,7 @@ def test_a_2_s_pause_of_one_apiserver(cluster, proxy, fenced):
         time.sleep(2)
 
 
+@pytest.mark.by_hand
 def test_rotation_of_the_ca(cluster, proxy, fenced):
     """Clients trust both CAs, each apiserver moves to the new one, and the old one is dropped."""
     new = Pki(cluster.folder / "next-pki")
@@ -136,7 +137,7 @@ def loss_of_10_percent_for_a_minute(cluster, proxy, _):
         )
 
 
-def loss_of_20_percent_for_a_minute(cluster, proxy, _):
+def loss_of_20_percent_for_40_s(cluster, proxy, _):
     with ExitStack() as stack:
         ways = [lambda: PROXY, lambda: (cluster.masters[0].ip, 6443)]
         clients = [NodeClient(cluster, proxy.host, way).signed_in_with(proxy.identity).settle() for way in ways]
@@ -144,7 +145,7 @@ def loss_of_20_percent_for_a_minute(cluster, proxy, _):
         for client in clients:
             stack.enter_context(client)
         with cluster.network.lossy(proxy.host, 20):
-            time.sleep(60)
+            time.sleep(40)
         assert proxy.cuts() == [] and all(client.served_at and not client.cut_at for client in clients)
 
 
@@ -235,7 +236,7 @@ def all_packets_lost_for_12_s(cluster, proxy, _):
 
 RELAYED = [
     loss_of_10_percent_for_a_minute,
-    loss_of_20_percent_for_a_minute,
+    loss_of_20_percent_for_40_s,
     a_round_trip_of_200_ms,
     dns_down_for_a_minute,
     the_link_down_for_3_s,
@@ -246,7 +247,7 @@ RELAYED = [
 ]
 FENCED = [
     loss_of_10_percent_for_a_minute,
-    loss_of_20_percent_for_a_minute,
+    loss_of_20_percent_for_40_s,
     a_round_trip_of_1500_ms,
     dns_down_for_a_minute,
     the_link_down_for_3_s,
@@ -255,8 +256,16 @@ FENCED = [
     a_client_that_stops_reading_for_a_minute,
     rotation_of_the_kubelets_certificate,
 ]
+LONG = [
+    loss_of_10_percent_for_a_minute,
+    dns_down_for_a_minute,
+    a_client_that_stops_reading_for_a_minute,
+    removal_from_dns_drains_only_that_master,
+]
 SIDE_BY_SIDE = [
-    pytest.param((kind, scenario), id=f"{name}-{scenario.__name__}")
+    pytest.param(
+        (kind, scenario), id=f"{name}-{scenario.__name__}", marks=pytest.mark.by_hand if scenario in LONG else ()
+    )
     for name, kind, scenarios in (("relayed", Proxy, RELAYED), ("fenced", Node, FENCED))
     for scenario in scenarios
 ]

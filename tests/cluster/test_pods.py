@@ -113,7 +113,11 @@ def the_daemonsets_pod_serves(cluster, box):
     wait_for("healthy proxy", lambda: read_status(box.host)["diagnosis"]["health"] == "healthy")
 
 
-SIDE_BY_SIDE = [static_pod_on_6443, static_pod_on_7443, the_daemonsets_pod_serves]
+SIDE_BY_SIDE = [
+    pytest.param(static_pod_on_6443, marks=pytest.mark.by_hand),
+    pytest.param(static_pod_on_7443, marks=pytest.mark.by_hand),
+    the_daemonsets_pod_serves,
+]
 
 
 def test_in_a_box(side_by_side, scenario):

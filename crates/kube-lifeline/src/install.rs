@@ -1,4 +1,4 @@
-//! `install` and `uninstall`: what is asked and what is said. The steps are in `lifeline_node`.
+//! `install` and `uninstall`: their questions and their output. The steps are in `lifeline_node`.
 
 mod config_text;
 mod consent;

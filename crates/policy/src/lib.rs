@@ -23,6 +23,7 @@ mod membership;
 mod monitor;
 mod nearness;
 mod observations;
+mod planner;
 mod pool;
 mod probation;
 mod probe;

@@ -109,7 +109,7 @@ impl Membership {
         self.review_due = Some(now);
     }
 
-    /// Takes `addresses` for what `source` said last. It is asked at once all the same.
+    /// Takes `addresses` for the last answer of `source`. It is asked at once all the same.
     pub(crate) fn resume(&mut self, source: &Source, addresses: &[SocketAddr]) {
         for listing in self
             .listings

@@ -1,6 +1,8 @@
 //! Sends the probes, has their results recorded, and joins each backend with its verdict. It cuts
 //! nothing.
 
+mod syns;
+
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -14,19 +16,18 @@ use crate::budget::Hint;
 use crate::connections::{Connections, WriteLimits};
 use crate::event::ProbeCredentials;
 use crate::gauges::{Gauges, Outstanding, SocketState};
-use crate::loss::SYNS_IN_A_TEST;
 use crate::membership::Member;
 use crate::nearness::Nearness;
-use crate::observations::{Observations, Outage};
+use crate::observations::Observations;
+use crate::planner::{self, Planner};
 use crate::probation::Probation;
-use crate::probe::{Outcome, Probe, SynOutcome};
-use crate::reachability::{Reachability, SynProbe, UnansweredBurst};
+use crate::probe::{Outcome, Probe};
+use crate::reachability::Reachability;
 use crate::recorder::{Observation, Reading, Recorder};
-use crate::schedule::{self, Planner, Schedule};
+use crate::schedule::Schedule;
 use crate::settings::{Keepalive, Prefer, Settings, Timings};
 use crate::time::{Deadlines, Time, secs};
 use crate::verdict::Verdict;
-use crate::witness::is_same_master;
 
 /// Two lenient keepalive intervals, so that every live connection has been answered before the
 /// count is lowered.
@@ -140,18 +141,6 @@ impl Monitor {
         }
     }
 
-    /// Something sent to `backend` at `since` has had no answer.
-    pub(crate) fn suspect(&mut self, backend: SocketAddr, since: Time, now: Time) {
-        let Some(monitored) = self.backends.get_mut(&backend) else {
-            return;
-        };
-        let seen = monitored.recorder.observations();
-        if seen.kernel.outage.is_none() && self.reachability.suspect(backend, since, now) {
-            // Unanswered SYNs are an outage only if a connection that is open was asked too.
-            monitored.schedule.request_sign_of_life(seen);
-        }
-    }
-
     /// Its verdict is about to be acted on again, and may be out of date.
     pub(crate) fn request_readyz(&mut self, backend: SocketAddr) {
         if let Some(monitored) = self.backends.get_mut(&backend) {
@@ -184,30 +173,14 @@ impl Monitor {
             _ => self.reachability.end_burst(backend, now),
         }
         // An EOF probe is a new connection like a client's, and its failure proves as little.
-        if (probe, &outcome) == (Probe::Eof, &Outcome::Unanswered) {
+        // Where the kept connection is in trouble too, it says nothing of new ones.
+        let monitored = self.backends.get(&backend);
+        if (probe, &outcome) == (Probe::Eof, &Outcome::Unanswered)
+            && monitored.is_some_and(|each| each.recorder.observations().trouble_since.is_none())
+        {
             self.hint(backend, Hint::ConnectFailed, now);
         }
         self.record(backend, Observation::Ended(probe, outcome), now);
-    }
-
-    pub(crate) fn syn_probed(&mut self, backend: SocketAddr, outcome: SynOutcome, now: Time) {
-        let Some(monitored) = self.backends.get(&backend) else {
-            return;
-        };
-        match outcome {
-            SynOutcome::Accepted { took } => {
-                let witness = (backend, monitored.recorder.observations());
-                let is_another_master = |suspect| {
-                    let suspect = (suspect, self.backends[&suspect].recorder.observations());
-                    !is_same_master(suspect, witness, observations(&self.backends), now)
-                };
-                self.reachability
-                    .accepted(backend, took, is_another_master, now);
-            }
-            SynOutcome::Refused => self.reachability.end_burst(backend, now),
-            SynOutcome::NotSent => self.reachability.not_sent(backend, now),
-        }
-        self.record(backend, Observation::SynEnded(outcome), now);
     }
 
     /// Takes a reading of each backend, and runs the bursts.
@@ -288,94 +261,6 @@ impl Monitor {
         }
     }
 
-    fn run_burst(
-        &mut self,
-        backend: SocketAddr,
-        connections: &Connections,
-        gauges: &impl Gauges,
-        now: Time,
-        agenda: &mut Agenda,
-    ) {
-        let has_clients = connections.has_clients(backend);
-        // Its clients are still waiting for a witness, which takes another burst.
-        if has_clients && let Some(outage) = self.seen(backend).kernel.outage {
-            self.reachability.repeat(backend, outage.since, now);
-        }
-        let round_trip = |backend| self.backends[&backend].recorder.observations().round_trip;
-        let mut syns = Vec::new();
-        let ended = self
-            .reachability
-            .step(backend, has_clients, &round_trip, now, &mut syns);
-        self.send_syns(syns, now, agenda);
-        if let Some(burst) = ended {
-            self.conclude_burst(backend, burst, connections, gauges, now, agenda);
-        }
-    }
-
-    fn send_syns(&mut self, syns: Vec<SynProbe>, now: Time, agenda: &mut Agenda) {
-        for SynProbe { backend, timeout } in syns {
-            self.record(backend, Observation::SynSent, now);
-            agenda.push(Action::SynProbe { backend, timeout });
-        }
-    }
-
-    fn conclude_burst(
-        &mut self,
-        backend: SocketAddr,
-        burst: UnansweredBurst,
-        connections: &Connections,
-        gauges: &impl Gauges,
-        now: Time,
-        agenda: &mut Agenda,
-    ) {
-        let seen = self.seen(backend);
-        let kept = gauges.probe(backend);
-        let clients = connections.on(backend).into_iter();
-        let mut open: Vec<_> = clients.filter_map(|id| gauges.connection(id)).collect();
-        open.extend(kept.or_else(|| gauges.inherited_probe(backend)));
-        // No probe's connection outlasts an outage, so the clients' keepalives are all that can end
-        // one without a SYN. They may come between two bursts.
-        let outage = seen.kernel.outage;
-        let counts_from = outage.map_or(burst.burst_began, |outage| outage.confirmed);
-        // An ACK that was already on its way then says nothing of the time since.
-        let is_acknowledged =
-            |socket: &SocketState| socket.since_ack + socket.round_trip < now - counts_from;
-        let was_asked = open.is_empty()
-            || open.iter().any(|&socket| is_unanswered(socket, seen))
-            || (kept.is_some() && seen.awaits_answer_since().is_some());
-        // A firewall or a full accept queue drops SYNs too, and spares the connections that are
-        // open.
-        if open.iter().any(is_acknowledged) || !(was_asked || outage.is_some()) {
-            self.reachability.end_burst(backend, now);
-            self.record(backend, Observation::SynsDropped, now);
-            return self.hint(backend, Hint::ConnectFailed, now);
-        }
-
-        if seen.can_ping() {
-            agenda.push(Action::Disconnect(backend));
-        }
-        let outage = Outage {
-            since: burst.suspected,
-            confirmed: now,
-            witness: self.reachability.conclude(backend, burst, now),
-            lacks_family: self.lacks_family_of(backend, gauges),
-        };
-        self.record(backend, Observation::Outage(outage), now);
-        // The next pass starts the next burst.
-        agenda.wake_by(now);
-    }
-
-    /// Whether this node has routes to some backends, and none to any of this one's address family.
-    fn lacks_family_of(&self, backend: SocketAddr, gauges: &impl Gauges) -> bool {
-        if gauges.has_route(backend) {
-            return false;
-        }
-        let mut routed = Vec::from_iter(self.backends.keys());
-        routed.retain(|&&other| gauges.has_route(other));
-        let is_of_other_family = |other: &&SocketAddr| other.is_ipv4() != backend.is_ipv4();
-        !routed.is_empty() && routed.iter().all(is_of_other_family)
-    }
-
     /// The kernel's keepalive timer knows nothing of witnesses or of loss, so it is held back
     /// where either matters.
     fn adjust_keepalive(&mut self, backend: SocketAddr, now: Time, agenda: &mut Agenda) {
@@ -408,44 +293,6 @@ impl Monitor {
         }
     }
 
-    /// Whether the path's loss has just been measured. If not, this sets about it.
-    pub(crate) fn knows_loss(
-        &mut self,
-        backend: SocketAddr,
-        now: Time,
-        agenda: &mut Agenda,
-    ) -> bool {
-        let loss = &self.seen(backend).loss;
-        let is_tested = loss.is_tested(now);
-        if now >= loss.next_test() {
-            self.test_loss(backend, now, agenda);
-        }
-        is_tested
-    }
-
-    fn test_loss(&mut self, backend: SocketAddr, now: Time, agenda: &mut Agenda) {
-        let timeout = self.reachability.syn_timeout(self.seen(backend).round_trip);
-        self.record(backend, Observation::LossTestSent(timeout), now);
-        for _ in 0..SYNS_IN_A_TEST {
-            agenda.push(Action::SynProbe { backend, timeout });
-        }
-    }
-
-    /// A backend that has just accepted a connection. Without one, this sets about finding one.
-    pub(crate) fn any_that_accepts(
-        &mut self,
-        now: Time,
-        agenda: &mut Agenda,
-    ) -> Option<SocketAddr> {
-        let round_trip = |backend| self.backends[&backend].recorder.observations().round_trip;
-        let mut syns = Vec::new();
-        let found = self
-            .reachability
-            .any_that_accepts(&round_trip, now, &mut syns);
-        self.send_syns(syns, now, agenda);
-        found
-    }
-
     pub(crate) fn send_probes(
         &mut self,
         members: &[Member],
@@ -468,7 +315,7 @@ impl Monitor {
             };
             for (probe, due) in planner.next_probes() {
                 if due.is_some_and(|due| deadlines.has_come(due)) {
-                    probes.push((backend.address(), probe, schedule::timeout(probe, backend)));
+                    probes.push((backend.address(), probe, planner::timeout(probe, backend)));
                 }
             }
             if planner

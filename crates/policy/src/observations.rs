@@ -19,6 +19,7 @@ const LOSS_ALLOWANCE: Duration = ms(6200);
 const HANDSHAKE_STALLS: Duration = ms(1500);
 /// An etcd stall reaches the apiservers seconds apart, and leaves them so.
 const CLEAN_RECORD: Duration = secs(15);
+const LATENESS_REMEMBERED: Duration = secs(20);
 
 #[derive(Debug, Default)]
 pub(crate) struct Observations {
@@ -87,6 +88,8 @@ pub(crate) struct SignsOfLife {
     pub(crate) silence: Option<Silence>,
     /// When a client last had a byte from it.
     pub(crate) last_client_byte: Option<Time>,
+    /// When it last answered a probe that was overdue.
+    pub(crate) last_late_answer: Option<Time>,
     pub(crate) last_eof_sent: Option<Time>,
     pub(crate) last_eof_answer: Option<Time>,
     /// EOF probes that have been sent since its last sign of life.
@@ -228,6 +231,12 @@ impl Observations {
     /// A stall that ends makes only one pass late, which is no overload.
     pub(crate) fn is_overloaded(&self) -> bool {
         self.readyz.overload > 2
+    }
+
+    /// Whether its silence is more likely a backlog than a freeze.
+    pub(crate) fn answers_late(&self, now: Time) -> bool {
+        let last = self.process.last_late_answer;
+        last.is_some_and(|last| now - last < LATENESS_REMEMBERED)
     }
 
     pub(crate) fn has_clean_record(&self, now: Time) -> bool {

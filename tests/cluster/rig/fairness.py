@@ -19,7 +19,7 @@ BETWEEN_UPLOADS = 10
 def level_of_its_own(proxy: Proxy, when_full: str) -> Iterator[None]:
     """Puts that node's requests in a small level, so that no other test is held up. `when_full` is Queue or Reject."""
     name = proxy.host.name
-    response = {"type": when_full, "queuing": {} if when_full == "Queue" else None}
+    response: dict[str, object] = {"type": when_full, "queuing": {} if when_full == "Queue" else None}
     limited = {"nominalConcurrencyShares": 1, "borrowingLimitPercent": 0, "limitResponse": response}
     everything = {"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"], "namespaces": ["*"], "clusterScope": True}
     rule = {

@@ -24,6 +24,8 @@ pub struct Dial {
     round_ends: Option<Time>,
     tried: Vec<SocketAddr>,
     failed: Vec<SocketAddr>,
+    /// In any round.
+    ever_failed: Vec<SocketAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +51,7 @@ impl Dial {
             round_ends: None,
             tried: Vec::new(),
             failed: Vec::new(),
+            ever_failed: Vec::new(),
         }
     }
 
@@ -59,7 +62,8 @@ impl Dial {
         if now >= give_up_at {
             return DialStep::GiveUp;
         }
-        let has_refused = |route: &Route| route.is_down && self.failed.contains(&route.backend);
+        let has_refused =
+            |route: &Route| route.is_down && self.ever_failed.contains(&route.backend);
         if !order.is_empty() && order.iter().all(has_refused) {
             return DialStep::Refuse;
         }
@@ -82,6 +86,9 @@ impl Dial {
     /// An attempt failed outright, so the next need not wait.
     pub fn failed(&mut self, backend: SocketAddr) {
         self.failed.push(backend);
+        if !self.ever_failed.contains(&backend) {
+            self.ever_failed.push(backend);
+        }
         self.next_attempt = self.began;
     }
 

@@ -1,4 +1,4 @@
-//! What one source of addresses has said over time, and when to ask it again.
+//! What one source of addresses has answered over time, and when to ask it again.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;

@@ -224,6 +224,21 @@ fn once_every_master_has_refused_for_10_s_a_client_fails_at_once_until_one_retur
     }
 }
 
+#[test]
+fn on_a_slow_link_that_takes_as_long_as_the_refusals_do() {
+    for round_trip in [120, 370, 1500] {
+        let mut world = World::new(1);
+        world.round_trip = ms(round_trip);
+        let mut world = world.with_node(defaults(), &[Writer]);
+        world.set_all(Fault::Killed);
+        world.run(secs(20));
+        let client = world.add_client(0, Once);
+        world.within(ms(round_trip * 2 + 100), |world| {
+            world.nodes[0].clients[client].failed.is_some()
+        });
+    }
+}
+
 /// Master 0 has the address `second` too. A fault that hits the master is set on both.
 fn with_a_second_address(seed: u64, second: usize, listed: &[usize]) -> World {
     let mut world = World::new(seed);
