@@ -15,6 +15,11 @@ const BETWEEN_TESTS: Duration = secs(10);
 const PERIOD: Duration = secs(30);
 /// One loss is what a short outage leaves behind.
 const LOSSY_FROM: u32 = 2;
+/// A path stays lossy until this many exchanges in a row have passed. A few can pass by chance, and
+/// loss itself makes the probes fewer.
+const CLEAN_RUN: u32 = 32;
+/// The same for a backend that is seldom asked.
+const LOSS_FORGOTTEN: Duration = secs(300);
 /// The odds at which a run of lost tries is no longer put down to chance. A node makes a million
 /// writes in a few days.
 const NOT_CHANCE: f64 = 1e-8;
@@ -59,12 +64,26 @@ pub(crate) struct Loss {
     this_period: Counts,
     last_period: Counts,
     test: Option<Test>,
+    is_lossy: bool,
+    last_loss: Time,
+    passed_since_loss: u32,
 }
 
 impl Loss {
-    pub(crate) fn count_exchange(&mut self, was_lost: bool) {
-        self.this_period.sent += 1;
-        self.this_period.lost += u32::from(was_lost);
+    pub(crate) fn count_exchange(&mut self, was_lost: bool, now: Time) {
+        let lost = was_lost.into();
+        self.count(Counts { sent: 1, lost }, now);
+    }
+
+    fn count(&mut self, counts: Counts, now: Time) {
+        self.this_period = self.this_period.plus(counts);
+        if counts.lost == 0 {
+            self.passed_since_loss = self.passed_since_loss.saturating_add(counts.sent);
+            return;
+        }
+        self.last_loss = now;
+        self.passed_since_loss = 0;
+        self.is_lossy |= self.recent().lost >= LOSSY_FROM;
     }
 
     pub(crate) fn begin_test(&mut self, timeout: Duration, now: Time) {
@@ -108,8 +127,13 @@ impl Loss {
             test.timeout = None;
             // A backend that answers none has some other fault than loss.
             if test.syns.lost < test.syns.sent {
-                self.this_period = self.this_period.plus(test.syns);
+                let syns = test.syns;
+                self.count(syns, now);
             }
+        }
+        let has_passed = self.passed_since_loss >= CLEAN_RUN && self.recent().lost < LOSSY_FROM;
+        if has_passed || now - self.last_loss >= LOSS_FORGOTTEN {
+            self.is_lossy = false;
         }
     }
 
@@ -118,11 +142,11 @@ impl Loss {
     }
 
     pub(crate) fn has_lost_any(&self) -> bool {
-        self.recent().lost > 0
+        self.is_lossy || self.recent().lost > 0
     }
 
     pub(crate) fn is_lossy(&self) -> bool {
-        self.recent().lost >= LOSSY_FROM
+        self.is_lossy
     }
 
     /// When the test that is running gives up.
@@ -182,10 +206,23 @@ mod tests {
     }
 
     #[test]
+    fn a_minute_with_few_probes_and_no_loss_does_not_clear_a_lossy_path() {
+        let mut loss = Loss::default();
+        let mut is_lossy_after = |second, was_lost| {
+            loss.count_exchange(was_lost, Time(secs(second)));
+            loss.advance(Time(secs(second)));
+            loss.is_lossy()
+        };
+        assert_eq!([0, 1].map(|at| is_lossy_after(at, true)), [false, true]);
+        assert!((1..32).all(|each| is_lossy_after(each * 4, false)));
+        assert!(!is_lossy_after(128, false));
+    }
+
+    #[test]
     fn the_more_a_path_loses_the_more_retries_it_takes_to_call_a_flow_dead() {
         let retries = |lost_of_100| {
             let mut loss = Loss::default();
-            (0..100).for_each(|each| loss.count_exchange(each < lost_of_100));
+            (0..100).for_each(|each| loss.count_exchange(each < lost_of_100, Time::default()));
             loss.retries_of_a_dead_flow(Time::default())
         };
         // Loss of 0%, 1%, 10% and 20% each way.

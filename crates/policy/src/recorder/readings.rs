@@ -70,7 +70,7 @@ impl Recorder {
             }
             if has_new_answer {
                 let before = std::mem::replace(&mut self.retransmitted, socket.retransmitted);
-                seen.loss.count_exchange(socket.retransmitted > before);
+                seen.loss.count_exchange(socket.retransmitted > before, now);
             }
         }
         if self.is_overdue(now) {
