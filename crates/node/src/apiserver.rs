@@ -12,7 +12,7 @@ use lifeline_files::file;
 use lifeline_problem::Problem;
 use serde::{Deserialize, Serialize};
 
-use self::pod::{Claim, Reading};
+use self::pod::{Claim, ManifestKind};
 use crate::fact;
 
 const MANIFEST_FOLDERS: [&str; 2] = [
@@ -38,9 +38,9 @@ impl LocalApiserver {
             let name = manifest.file_name()?.to_string_lossy().into_owned();
             let text = file::read_text(&manifest, file::LARGEST).unwrap_or_default();
             let claim = match pod::read(name.split('.').next()?, &text) {
-                Reading::Claims(claim) => Some(claim),
-                Reading::Unclear => None,
-                Reading::Other => return None,
+                ManifestKind::Claims(claim) => Some(claim),
+                ManifestKind::Unclear => None,
+                ManifestKind::Other => return None,
             };
             Some(LocalApiserver { manifest, claim })
         };

@@ -19,7 +19,7 @@ pub(crate) struct Claim {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Reading {
+pub(super) enum ManifestKind {
     Claims(Claim),
     /// It may be meant as an apiserver's, but has a typo or a value that only the pod will know.
     Unclear,
@@ -59,19 +59,19 @@ enum Value<'a> {
 }
 
 /// `stem` is the file's name up to its first dot.
-pub(super) fn read(stem: &str, text: &str) -> Reading {
+pub(super) fn read(stem: &str, text: &str) -> ManifestKind {
     let is_named_so = stem.ends_with("apiserver");
     if !is_named_so && !text.contains(PROGRAM) {
-        return Reading::Other;
+        return ManifestKind::Other;
     }
     let pod: Pod = yaml::parse_as_kubernetes(text).unwrap_or_default();
     let containers = &pod.spec.containers;
     let by_file_name = containers.first().filter(|_| is_named_so);
     let runs_it = containers.iter().find(|each| each.runs_apiserver());
     match runs_it.or(by_file_name).map(Container::claim) {
-        Some(Some(claim)) => Reading::Claims(claim),
-        None if !is_named_so => Reading::Other,
-        _ => Reading::Unclear,
+        Some(Some(claim)) => ManifestKind::Claims(claim),
+        None if !is_named_so => ManifestKind::Other,
+        _ => ManifestKind::Unclear,
     }
 }
 
@@ -148,8 +148,8 @@ fn is_misspelt(word: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn claims(ip: &str, port: u16) -> Reading {
-        Reading::Claims(Claim {
+    fn claims(ip: &str, port: u16) -> ManifestKind {
+        ManifestKind::Claims(Claim {
             ip: ip.parse().ok(),
             port,
             advertises: None,
@@ -166,11 +166,11 @@ mod tests {
             ("--bind-address=10.0.0.1", claims("10.0.0.1", 6443)),
             ("--bind-address=$(HOST_IP)", claims("the node's", 6443)),
             ("--secure-port=${PORT}", claims("::", 443)),
-            ("--bind-address=$(SECRET)", Reading::Unclear),
-            ("--bind-address=$(UNSET)", Reading::Unclear),
-            ("--bind-address=10.0.0", Reading::Unclear),
-            ("--bind-adress=10.0.0.1", Reading::Unclear),
-            ("-secure-port=443", Reading::Unclear),
+            ("--bind-address=$(SECRET)", ManifestKind::Unclear),
+            ("--bind-address=$(UNSET)", ManifestKind::Unclear),
+            ("--bind-address=10.0.0", ManifestKind::Unclear),
+            ("--bind-adress=10.0.0.1", ManifestKind::Unclear),
+            ("-secure-port=443", ManifestKind::Unclear),
         ] {
             let command = format!("command: [sh, -c, 'exec /bin/kube-apiserver {flags}']");
             let pod = format!("spec: {{containers: [{{name: log}}, {{{command}, {env}}}]}}");
@@ -181,14 +181,17 @@ mod tests {
     #[test]
     fn only_a_file_that_is_named_for_the_apiserver_can_count_as_its_broken_manifest() {
         let health = "spec: {containers: [{command: [/kube-apiserver-healthcheck]}]}";
-        assert_eq!(read("kube-apiserver-healthcheck", health), Reading::Other);
+        assert_eq!(
+            read("kube-apiserver-healthcheck", health),
+            ManifestKind::Other
+        );
         for broken in [
             "",
             "spec: [kube-apiserver",
             "spec: {containers: [{comand: []}]}",
         ] {
-            assert_eq!(read("bootstrap-apiserver", broken), Reading::Unclear);
-            assert_eq!(read("etcd", broken), Reading::Other);
+            assert_eq!(read("bootstrap-apiserver", broken), ManifestKind::Unclear);
+            assert_eq!(read("etcd", broken), ManifestKind::Other);
         }
     }
 }
