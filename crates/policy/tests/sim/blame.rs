@@ -226,7 +226,7 @@ fn once_every_master_has_refused_for_10_s_a_client_fails_at_once_until_one_retur
 
 #[test]
 fn on_a_slow_link_that_takes_as_long_as_the_refusals_do() {
-    for round_trip in [120, 370, 1500] {
+    for round_trip in (20..=1500).step_by(10) {
         let mut world = World::new(1);
         world.round_trip = ms(round_trip);
         let mut world = world.with_node(defaults(), &[Writer]);

@@ -87,6 +87,8 @@ pub(crate) struct Tcp {
     /// Each with whether it is large. The first has been lost, and the rest wait behind it.
     replies: VecDeque<(Arrival, bool)>,
     pub(crate) window_closed: bool,
+    /// They back off as retries do, even while each is answered.
+    window_probes: u32,
 
     pub(crate) acked: Time,
     pub(crate) sent: Time,
@@ -133,6 +135,7 @@ impl World {
             last_delivery: now,
             replies: VecDeque::new(),
             window_closed: false,
+            window_probes: 0,
             acked: now,
             sent: now,
             received: now,
@@ -187,7 +190,9 @@ impl World {
             Packet::Syn(lost) => self.send_syn(node, socket, lost),
             Packet::Retransmit(timer) if timer != tcp.timer || tcp.is_acknowledged() => {}
             Packet::Retransmit(_) => {
-                if !tcp.window_closed {
+                if tcp.window_closed {
+                    tcp.window_probes += 1;
+                } else {
                     tcp.retries += 1;
                     tcp.total_retries += 1;
                 }
@@ -265,7 +270,8 @@ impl World {
         } else {
             tcp.first_timeout + trip
         };
-        let backoff = 1 << tcp.retries.saturating_sub(tcp.linear_retries).min(10);
+        let doublings = tcp.retries.saturating_sub(tcp.linear_retries) + tcp.window_probes;
+        let backoff = 1 << doublings.min(10);
         tcp.retransmit_timeout = LONGEST_TIMEOUT.min(first * backoff);
         tcp.timer += 1;
         let (timeout, timer) = (tcp.retransmit_timeout, tcp.timer);
@@ -322,6 +328,7 @@ impl World {
         }
         tcp.acknowledged = count;
         tcp.retries = 0;
+        tcp.window_probes = 0;
         if !tcp.is_acknowledged() {
             self.start_timer(node, socket);
         }
