@@ -12,6 +12,7 @@ from pathlib import Path
 
 import aftermath
 import fence
+import fence_harm
 import gray
 import probes
 from contenders import OURS, WITNESS
@@ -124,6 +125,7 @@ if __name__ == "__main__":
             "upgrades": partial(aftermath.upgrades, race),
             "probes": partial(probes.cost, race),
             "fence": partial(fence.failover, race.cluster),
+            "fence-harm": partial(fence_harm.harm, race.cluster),
             "fence-cost": partial(fence.cost, race.cluster),
         }
         run_parts(parts, rounds=10)

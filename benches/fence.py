@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from data_path import LOAD, load
@@ -12,20 +11,18 @@ from rig.clients import Newcomers
 from rig.cluster import Cluster, Master, stopped
 from rig.pods import Node
 from rig.shell import wait_for
+from rig.twins import twins
 
 UNFENCED, FENCED = "no fence", "fence"
 KINDS = [UNFENCED, FENCED]
 PLACES = {"pod": "a pod's", "host process": "a host process's"}
-WAIT = 8
+WAIT = 12
 CONNECTIONS = 2000
 
 
 @contextmanager
 def two_nodes(cluster: Cluster) -> Iterator[dict[str, Node]]:
-    """Each has a real kube-proxy in nftables mode."""
-    with Node(cluster) as unfenced, Node(cluster) as fenced, ThreadPoolExecutor() as pool:
-        for started in (pool.submit(unfenced.start_kube_proxy), pool.submit(fenced.start)):
-            started.result()
+    with twins(cluster) as (fenced, unfenced):
         yield {UNFENCED: unfenced, FENCED: fenced}
 
 
@@ -49,14 +46,14 @@ def trial(
         time.sleep(random.uniform(1, 3))
         with fault(victim):
             start = time.monotonic()
-            time.sleep(WAIT / 2)
+            time.sleep(2)
             visitors = {kind: Newcomers(cluster, node.pod, node.by_service) for kind, node in nodes.items()}
             for newcomers in visitors.values():
                 stack.enter_context(newcomers)
             time.sleep(2)
             for newcomers in visitors.values():
                 newcomers.done.set()
-            time.sleep(WAIT / 2 - 2)
+            time.sleep(WAIT - 4)
             for kind in KINDS:
                 for place, (writer, watcher) in held[kind].items():
                     served, freed = writer.served_after_cut or NEVER, min(watcher.cut_at, default=NEVER)
@@ -72,6 +69,7 @@ def failover(cluster: Cluster, rounds: int) -> str:
         for _ in range(rounds):
             trial(cluster, nodes, samples, "Master vanishes", lambda master: cluster.network.black_hole(master.host))
             trial(cluster, nodes, samples, "apiserver frozen", lambda master: stopped(master.apiserver))
+            trial(cluster, nodes, samples, "One apiserver loses etcd", Master.without_etcd)
     return samples.table(KINDS)
 
 

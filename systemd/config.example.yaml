@@ -20,5 +20,6 @@ timings:
   probe-interval: 500ms
   unreachable-after: 725ms
   frozen-after: 2250ms
+  fence-after: 3500ms
   retire-after: 30s
   drain: 30s

@@ -8,13 +8,15 @@
 
 #[path = "../../crates/fence/src/counters.rs"]
 mod counters;
+#[path = "../../crates/fence/src/elements.rs"]
+mod elements;
 #[path = "../../crates/fence/src/flows.rs"]
 mod flows;
 #[path = "../../crates/node/src/sock_diag.rs"]
 mod sock_diag;
 
 use netlink_bindings::conntrack::ConntrackAttrs;
-use netlink_bindings::nftables::RuleAttrs;
+use netlink_bindings::nftables::{RuleAttrs, SetelemListAttrs};
 
 /// Of netlink's header and `inet_diag_msg`.
 const SHORTEST_SOCKET: usize = 16 + 72;
@@ -26,11 +28,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         sockets += 1;
         assert!(sockets * SHORTEST_SOCKET <= bytes.len());
     });
-    for server in ["192.0.2.1", "2001:db8::1"] {
-        let server = server.parse().expect("an address");
-        if let Some(flow) = flows::open_flow_to(server, &ConntrackAttrs::new(bytes)) {
-            // A nudge is built from the two.
-            assert_eq!(flow.source.is_ipv4(), flow.destination.is_ipv4());
+    if let Some(flow) = flows::parse(&ConntrackAttrs::new(bytes)) {
+        // A nudge is built from the two.
+        assert_eq!(flow.client.is_ipv4(), flow.dialled.is_ipv4());
+    }
+    for key in elements::keys(&SetelemListAttrs::new(bytes)) {
+        if let Some((client, server)) = elements::client_and_server(&key) {
+            assert_eq!(client.is_ipv4(), server.is_ipv4());
         }
     }
     _ = counters::packets(&RuleAttrs::new(bytes));

@@ -16,6 +16,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let text = String::from_utf8_lossy(bytes);
     assert!(proc::only_member(&text).is_none_or(|pid| pid > 0));
 
+    _ = (proc::local_ipv4s(&text), proc::local_ipv6s(&text));
+    let pod = proc::pod_of_logs(&text, proc::pod_uid(&text).unwrap_or_default());
+    assert!(pod.is_none_or(|name| !name.contains(char::is_control)));
+
     // Both ways to give a flag its value mean the same.
     let arguments: Vec<_> = text.split('\0').map(String::from).collect();
     _ = proc::flag_value(&arguments, FLAG);

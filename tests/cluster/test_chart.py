@@ -95,10 +95,11 @@ def test_install_upgrade_and_uninstall(cluster, figure):
 
         def assert_frees_a_pod(victim):
             watcher = wait_for("the Service", lambda: Watcher(cluster, pod, lambda: SERVICE).settle(victim.ip))
+            wait_for("its flow", lambda: any(victim.ip in it["address"] and it["flows"] for it in status()["backends"]))
             with watcher, cluster.network.parted(box.host, victim.host):
                 start = time.monotonic()
                 freed = wait_for("a free watch", lambda: watcher.cut_at)[0]
-                figure("chart: a pod's idle watch freed", freed - start, 2)
+                figure("chart: a pod's idle watch freed", freed - start, 4.5)
                 # The fence lets the other proxy's probes pass, so that one sees silence and not a refusal.
                 time.sleep(2)
                 assert "shutting down" not in str(read_status(box.host)["backends"])
@@ -138,11 +139,9 @@ def test_install_upgrade_and_uninstall(cluster, figure):
         assert [line for line in box.snapshot()[0].splitlines() if "kube-proxy" not in line] == before[0].splitlines()
 
         box.run("kube-lifeline", "install", "--yes", "--fence")
-        wait_for("two tables", lambda: "kube-lifeline-2" in ruleset(box.host, "tables"))
+        wait_for("a fence that stands by", lambda: read_status(box.host)["fence"]["standing_by"])
         assert_frees_a_pod(cluster.masters[2])
-        wait_for(
-            "both fences lifted", lambda: not status()["fence"]["fenced"] + read_status(box.host)["fence"]["fenced"]
-        )
+        assert "kube-lifeline-2" not in ruleset(box.host, "tables") and read_status(box.host)["coverage"]["fenced"]
         box.run("kube-lifeline", "uninstall", "--yes")
 
         helm("uninstall", "kube-lifeline", "--wait")

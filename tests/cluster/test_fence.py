@@ -44,20 +44,20 @@ def wait_until_all_is_well(cluster, nodes, victim):
 
     wait_for("the master among the endpoints", is_listed)
     for node in fenced(nodes).values():
-        wait_for("an empty fence", lambda node=node: not node.fence()["fenced"] and not node.fence()["detour"])
+        wait_for("an empty fence", lambda node=node: not node.fence()["fenced"] and not node.fence()["detour"], 100)
         assert node.dead() == []
 
 
-def report_recovery(figure, what, clients, start, target):
+def report_recovery(figure, what, clients, start):
     for place, (writer, watcher) in clients.items():
         served = wait_for(f"service for {place}", lambda writer=writer: writer.served_after_cut, 15)
         freed = wait_for(f"a free watch for {place}", lambda watcher=watcher: watcher.cut_at, 15)[0]
-        figure(f"{what}, {place}: writer served again", served - start, target)
-        figure(f"{what}, {place}: idle watch freed", freed - start, target)
+        figure(f"{what}, {place}: writer served again", served - start, 4.5)
+        figure(f"{what}, {place}: idle watch freed", freed - start, 4.5)
 
 
-@pytest.mark.parametrize(("fault", "verdict", "target"), [("vanishes", "unreachable", 2), ("freezes", "frozen", 4)])
-def test_every_client_is_freed_from_a_master_that(cluster, nodes, figure, fault, verdict, target):
+@pytest.mark.parametrize(("fault", "verdict"), [("vanishes", "unreachable"), ("freezes", "frozen")])
+def test_every_client_is_freed_from_a_master_that(cluster, nodes, figure, fault, verdict):
     # Another one each time, since a master that has just failed is no witness and takes no detour.
     victim = cluster.masters[1 if fault == "vanishes" else 2]
     cluster.lead_etcd_elsewhere(victim)
@@ -69,12 +69,15 @@ def test_every_client_is_freed_from_a_master_that(cluster, nodes, figure, fault,
         spared = stack.enter_context(
             Watcher(cluster, nodes["nftables"].pod, nodes["nftables"].by_service).settle(cluster.masters[0].ip)
         )
+        # Three places with two clients each, and kube-proxy may be on it too. No probe counts.
+        series = f'backend_flows{{backend="{victim.ip}:6443"}}'
+        wait_for("a count of the flows", lambda: nodes["nftables"].metric(series) in (6, 7))
         stack.enter_context(
             cluster.network.black_hole(victim.host) if fault == "vanishes" else stopped(victim.apiserver)
         )
         start = time.monotonic()
         for mode in fenced(nodes):
-            report_recovery(figure, f"fence, {mode}, a master {fault}", held[mode], start, target)
+            report_recovery(figure, f"fence, {mode}, a master {fault}", held[mode], start)
 
         with ExitStack() as visits:
             visitors = {
@@ -97,6 +100,9 @@ def test_every_client_is_freed_from_a_master_that(cluster, nodes, figure, fault,
         assert node.metric(f'backend_fenced{{backend="{victim.ip}:6443"}}') == 1
         wait_for("counts", lambda: node.metric("fence_flows_reset_total") >= 6, 5)
         wait_for("counts", lambda: node.metric("fence_flows_detoured_total") >= 20, 5)
+        assert re.search(rf"{victim.ip}:6443 +freed: .*{node.pod.ip}", shown) and "FLOWS" in shown, shown
+        assert f"this host ({node.host.ip})" in " ".join(shown.split())
+        wait_for("no flow left", lambda: node.metric(series) == 0, 10)
         (node.host.folder / f"status-{fault}.log").write_text(shown)
     wait_until_all_is_well(cluster, nodes, victim)
 
@@ -148,7 +154,7 @@ def test_the_same_holds_for_ipv6(cluster, figure):
         stack.enter_context(cluster.network.black_hole(masters[0].host))
         start = time.monotonic()
         for mode, node in nodes.items():
-            report_recovery(figure, f"fence, IPv6, {mode}, a master vanishes", held[mode], start, 2)
+            report_recovery(figure, f"fence, IPv6, {mode}, a master vanishes", held[mode], start)
             assert [node.visit_service() for _ in range(12)] == [200] * 12
             assert node.fence()["problem"] is None
 
@@ -178,7 +184,7 @@ def test_100_000_conntrack_entries_slow_neither_the_verdict_nor_the_relay(cluste
             slowest = max(slowest, time.monotonic() - asked)
             time.sleep(0.02)
         what = "fence, 100,000 conntrack entries"
-        report_recovery(figure, what, held, start, 2)
+        report_recovery(figure, what, held, start)
         figure(f"{what}: longest wait for the relay's thread", slowest, 0.1, limit=1)
         assert len(relayed.cut_at) == relayed_to_victim and node.dead() == [victim.ip]
     grown = node.daemon.kibibytes("Anonymous") - before

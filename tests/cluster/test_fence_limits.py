@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rig.box import Box
 from rig.clients import PROXY, Watcher
+from rig.machine import BUSYBOX
 from rig.pods import SERVICE, Node, Pod, ruleset
 from rig.proxy import Proxy, read_status
 from rig.session import Session
@@ -42,12 +43,6 @@ def fencing(cluster, node):
 
 def has_table(node):
     return "kube-lifeline" in ruleset(node.host, "tables")
-
-
-def seconds_that_an_entry_lasts(node):
-    listing = ruleset(node.host, "set", "inet", "kube-lifeline", "dead4")
-    seconds, milliseconds = re.search(r" timeout (?:(\d+)s)?(?:(\d+)ms)? expires", listing).groups("0")
-    return int(seconds) + int(milliseconds) / 1000
 
 
 def relay_serves(cluster, host):
@@ -95,10 +90,10 @@ def nothing_matches_3_s_after_sigstop_and_a_master_that_has_recovered_meanwhile_
         node.start()
         for name, pid in (("proxy", node.daemon.process.pid), ("helper", node.helper())):
             with fencing(cluster, node) as victim:
-                assert seconds_that_an_entry_lasts(node) <= 3
+                assert "timeout 2s500ms" in ruleset(node.host, "set", "inet", "kube-lifeline", "lease")
                 os.kill(pid, signal.SIGSTOP)
                 start = time.monotonic()
-                wait_for("an empty set", lambda: not node.dead(), 10, every=0.02)
+                wait_for("an end of the lease", lambda: not node.dead(), 10, every=0.02)
                 figure(f"fence, SIGSTOP of the {name}: nothing matches", time.monotonic() - start, 3)
             time.sleep(1)
             with Watcher(cluster, node.pod, node.by_service).settle(victim.ip) as watcher:
@@ -175,10 +170,19 @@ def a_plugin_that_takes_pods_past_netfilter_is_named(cluster):
         assert_explained(cluster, node.start(), "Calico's eBPF data plane")
 
 
+def start_real_pod(box):
+    container = {"name": "main", "image": BUSYBOX, "command": ["/busybox", "sleep", "4242"]}
+    metadata = {"name": "web", "namespace": "shop"}
+    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}}
+    box.write("/etc/kubernetes/manifests/web.yaml", json.dumps(manifest))
+    pid = wait_for("the pod", lambda: box.run("pgrep", "--full", "^/busybox sleep 4242"), 60).strip()
+    return Pod(box.host, existing=Path(f"/proc/{box.init}/root/proc/{pid}/ns/net"))
+
+
 def under_systemd_install_turns_it_on_and_uninstall_leaves_nothing(cluster):
     with Box(cluster) as box:
         box.start_node().install_package()
-        pod, before = Pod(box.host), box.snapshot()
+        pod, before = start_real_pod(box), box.snapshot()
         box.start_kube_proxy(f"{cluster.masters[1].ip}:6443")
         for first in (["--fence"], []):
             box.run("kube-lifeline", "install", "--yes", *first)
@@ -196,6 +200,7 @@ def under_systemd_install_turns_it_on_and_uninstall_leaves_nothing(cluster):
             watcher = wait_for("the Service", lambda v=victim: Watcher(cluster, pod, lambda: SERVICE).settle(v.ip))
             with watcher, cluster.network.parted(box.host, victim.host):
                 wait_for("a free watch", lambda watcher=watcher: watcher.cut_at, 10)
+            wait_for("the pod's name", lambda: f"shop/web-{box.name} ({pod.ip})" in box.lifeline("status")[1], 5)
             box.run("kube-lifeline", "uninstall", "--yes")
             assert "kube-lifeline" not in ruleset(box.host, "tables")
             assert [line for line in box.snapshot()[0].splitlines() if "kube-proxy" not in line] == before[

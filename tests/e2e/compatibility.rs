@@ -32,10 +32,11 @@ const SETTINGS: [(&str, &str); 17] = [
 ];
 
 /// With the least and the most that each takes.
-const TIMINGS: [(&str, &str, &str); 5] = [
+const TIMINGS: [(&str, &str, &str); 6] = [
     ("probe-interval", "200ms", "5s"),
     ("unreachable-after", "500ms", "5s"),
     ("frozen-after", "2s", "5m"),
+    ("fence-after", "0s", "5m"),
     ("retire-after", "1s", "1d"),
     ("drain", "1s", "1h"),
 ];

@@ -9,11 +9,13 @@ use lifeline_policy::Keepalive;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpSocket, TcpStream};
 
-/// The TTL by which a fence knows the packets of any kube-lifeline on its node, and lets them pass.
+/// A fence lets a packet pass that has both of these, as one of any kube-lifeline on its node.
 ///
 /// A packet mark would need the very capabilities that the proxy gives up. A process that copies
-/// this value gains nothing but the loss of its own protection.
+/// both gains nothing but the loss of its own protection.
 pub const OWN_TTL: u8 = 99;
+/// The kernel's queues treat it like the default, and a host's default TTL cannot bring it about.
+pub const OWN_PRIORITY: u32 = 4;
 
 pub async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     let socket;
@@ -24,6 +26,8 @@ pub async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
         socket = TcpSocket::new_v6()?;
         SockRef::from(&socket).set_unicast_hops_v6(OWN_TTL.into())?;
     }
+    // A kernel that lacks the option, such as a sandbox's, has no fence either.
+    _ = SockRef::from(&socket).set_priority(OWN_PRIORITY);
     socket.connect(address).await
 }
 

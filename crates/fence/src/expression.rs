@@ -8,7 +8,10 @@ use netlink_bindings::nftables::{
 };
 use netlink_bindings::traits::Pusher;
 
-use crate::attribute::{self, LOOKUP_DESTINATION_REGISTER, LOOKUP_SOURCE_REGISTER};
+use crate::attribute::{
+    self, DYNSET_KEY_REGISTER, DYNSET_NAME, DYNSET_OPERATION, EXPRESSION_DATA,
+    LOOKUP_DESTINATION_REGISTER, LOOKUP_SOURCE_REGISTER,
+};
 
 /// Every expression starts at the first register. An address and a port lie side by side there,
 /// and together make a set's key.
@@ -34,15 +37,21 @@ pub(crate) enum Expression {
         length: u32,
         into: Register,
     },
+    /// Clears every other bit of the value just loaded.
+    Mask(u32),
     /// The rule goes on only if the value just loaded is this.
     Equals(Vec<u8>),
     /// The rule goes on only if the key just loaded is in the set.
     InSet(&'static CStr),
     /// The same for a map, whose value then takes the key's place.
     Map(&'static CStr),
+    /// Adds the key just loaded to the set, or starts its timeout afresh. That takes no commit.
+    Update(&'static CStr),
     Count,
     /// It ends only this chain. Other tables still have their say.
     Accept,
+    Drop,
+    Goto(&'static CStr),
     NoTrack,
     Reset,
     /// To the address and the port just loaded.
@@ -80,6 +89,18 @@ impl Expression {
                 .push_len(length)
                 .push_dreg(into.0)
                 .end_nested(),
+            Expression::Mask(bits) => element
+                .nested_data_bitwise()
+                .push_sreg(first)
+                .push_dreg(first)
+                .push_len(4)
+                .nested_mask()
+                .push_value(&bits.to_ne_bytes())
+                .end_nested()
+                .nested_xor()
+                .push_value(&[0; 4])
+                .end_nested()
+                .end_nested(),
             Expression::Equals(ref value) => element
                 .nested_data_cmp()
                 .push_sreg(first)
@@ -98,16 +119,18 @@ impl Expression {
                 let lookup = attribute::push(lookup, LOOKUP_SOURCE_REGISTER, &register);
                 attribute::push(lookup, LOOKUP_DESTINATION_REGISTER, &register).end_nested()
             }
+            Expression::Update(set) => {
+                let update = libc::NFT_DYNSET_OP_UPDATE.to_be_bytes();
+                let data = attribute::push(Vec::new(), DYNSET_NAME, set.to_bytes_with_nul());
+                let data = attribute::push(data, DYNSET_OPERATION, &update);
+                let data = attribute::push(data, DYNSET_KEY_REGISTER, &first.to_be_bytes());
+                let element = element.push_name(c"dynset");
+                return attribute::push(element, EXPRESSION_DATA, &data).end_nested();
+            }
             Expression::Count => element.nested_data_counter().end_nested(),
-            Expression::Accept => element
-                .nested_data_immediate()
-                .push_dreg(Registers::RegVerdict as u32)
-                .nested_data()
-                .nested_verdict()
-                .push_code(VerdictCode::Accept as u32)
-                .end_nested()
-                .end_nested()
-                .end_nested(),
+            Expression::Accept => return verdict(element, VerdictCode::Accept, None),
+            Expression::Drop => return verdict(element, VerdictCode::Drop, None),
+            Expression::Goto(chain) => return verdict(element, VerdictCode::Goto, Some(chain)),
             Expression::NoTrack => return element.push_name(c"notrack").end_nested(),
             Expression::Reset => {
                 let reject = element.nested_data_reject();
@@ -124,4 +147,21 @@ impl Expression {
         };
         element.end_nested()
     }
+}
+
+fn verdict<List: Pusher>(
+    element: PushExprAttrs<List>,
+    code: VerdictCode,
+    chain: Option<&CStr>,
+) -> List {
+    let mut verdict = element
+        .nested_data_immediate()
+        .push_dreg(Registers::RegVerdict as u32)
+        .nested_data()
+        .nested_verdict()
+        .push_code(code as u32);
+    if let Some(chain) = chain {
+        verdict = verdict.push_chain(chain);
+    }
+    verdict.end_nested().end_nested().end_nested().end_nested()
 }

@@ -1,22 +1,35 @@
-//! The open TCP flows that lead to one address, as conntrack lists them.
+//! The TCP flows that lead to some addresses, as conntrack lists them.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use netlink_bindings::conntrack::{
     IterableConntrackAttrs, IterableTupleAttrs, NfCtTcpState, Nfgenmsg, Request,
 };
+use netlink_bindings::traits::{NetlinkRequest, Protocol};
 use netlink_socket2::NetlinkSocket;
 
 /// The kernel's `CTA_FILTER_F_*`, which no header exports.
 const BY_PROTOCOL: u32 = 1 << 3;
 const BY_SOURCE_PORT: u32 = 1 << 4;
+/// `IPCTNL_MSG_CT_DELETE`, in conntrack's subsystem.
+const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 2;
 
-/// One direction of a flow.
 #[derive(Clone, Copy)]
-pub(crate) struct Tuple {
-    pub(crate) source: SocketAddr,
-    pub(crate) destination: SocketAddr,
+pub(crate) struct TrackedFlow {
+    pub(crate) client: SocketAddr,
+    pub(crate) dialled: SocketAddr,
+    /// Where it leads, after any NAT.
+    pub(crate) server: SocketAddr,
+    pub(crate) phase: Phase,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Phase {
+    /// Its SYN has had no answer.
+    Connecting,
+    Open,
 }
 
 /// Fails unless this kernel answers for conntrack over netlink.
@@ -28,62 +41,83 @@ pub(crate) fn check() -> io::Result<()> {
     Ok(())
 }
 
-/// Calls `visit` with each flow as its client sees it. None is kept, however many there are.
-pub(crate) fn leading_to(server: SocketAddr, mut visit: impl FnMut(Tuple)) -> io::Result<()> {
-    let family = if server.is_ipv4() {
-        libc::AF_INET
-    } else {
-        libc::AF_INET6
-    };
-    let header = Nfgenmsg {
-        nfgen_family: family as u8,
-        ..Nfgenmsg::new()
-    };
-    // The address is compared here, since some kernels invert their own test for IPv6.
-    let mut request = Request::new().op_get_dump(&header);
-    request
-        .encode()
-        .nested_tuple_reply()
-        .nested_tuple_proto()
-        .push_proto_num(libc::IPPROTO_TCP as u8)
-        .push_proto_src_port(server.port())
-        .end_nested()
-        .end_nested()
-        .nested_filter()
-        .push_orig_flags(0)
-        .push_reply_flags(BY_PROTOCOL | BY_SOURCE_PORT);
-
+/// Calls `visit` with each flow. None is kept, however many there are.
+pub(crate) fn leading_to(
+    servers: &BTreeSet<SocketAddr>,
+    mut visit: impl FnMut(TrackedFlow),
+) -> io::Result<()> {
     let mut socket = NetlinkSocket::new();
-    let mut replies = socket.request(&request)?;
-    while let Some((_, entry)) = replies.recv().transpose()? {
-        if let Some(original) = open_flow_to(server.ip(), &entry) {
-            visit(original);
+    // The kernel walks its whole table for each request, so one serves all that share a port. Some
+    // kernels would invert a test of the address for IPv6 anyway.
+    for (family, port) in families_and_ports(servers) {
+        let mut request = Request::new().op_get_dump(&header(family));
+        request
+            .encode()
+            .nested_tuple_reply()
+            .nested_tuple_proto()
+            .push_proto_num(libc::IPPROTO_TCP as u8)
+            .push_proto_src_port(port)
+            .end_nested()
+            .end_nested()
+            .nested_filter()
+            .push_orig_flags(0)
+            .push_reply_flags(BY_PROTOCOL | BY_SOURCE_PORT);
+        let mut replies = socket.request(&request)?;
+        while let Some((_, entry)) = replies.recv().transpose()? {
+            if let Some(flow) = parse(&entry).filter(|flow| servers.contains(&flow.server)) {
+                visit(flow);
+            }
         }
     }
     Ok(())
 }
 
-pub(crate) fn open_flow_to(server: IpAddr, entry: &IterableConntrackAttrs<'_>) -> Option<Tuple> {
-    let reply = tuple(entry.get_tuple_reply().ok()?)?;
-    if reply.source.ip() != server || !is_open(entry) {
-        return None;
+pub(crate) fn families_and_ports(servers: &BTreeSet<SocketAddr>) -> BTreeSet<(u8, u16)> {
+    let each = |server: &SocketAddr| (family_of(*server), server.port());
+    servers.iter().map(each).collect()
+}
+
+fn family_of(address: SocketAddr) -> u8 {
+    match address {
+        SocketAddr::V4(_) => libc::AF_INET as u8,
+        SocketAddr::V6(_) => libc::AF_INET6 as u8,
     }
-    tuple(entry.get_tuple_orig().ok()?)
 }
 
-/// A client in any other state sends again by itself, or has gone.
-fn is_open(entry: &IterableConntrackAttrs<'_>) -> bool {
-    let state = entry
-        .get_protoinfo()
-        .and_then(|info| info.get_protoinfo_tcp()?.get_tcp_state());
-    // After a half-close, the client may still be waiting for its reply.
-    let open = [NfCtTcpState::Established, NfCtTcpState::CloseWait];
-    state.is_ok_and(|state| open.iter().any(|&open| open as u8 == state))
+fn header(family: u8) -> Nfgenmsg {
+    Nfgenmsg {
+        nfgen_family: family,
+        ..Nfgenmsg::new()
+    }
 }
 
-fn tuple(attributes: IterableTupleAttrs<'_>) -> Option<Tuple> {
-    let ips = attributes.get_tuple_ip().ok()?;
-    let ports = attributes.get_tuple_proto().ok()?;
+/// `None` too for a flow in any other phase, whose client sends again by itself or has gone.
+pub(crate) fn parse(entry: &IterableConntrackAttrs<'_>) -> Option<TrackedFlow> {
+    const SYN_SENT: u8 = NfCtTcpState::SynSent as u8;
+    const ESTABLISHED: u8 = NfCtTcpState::Established as u8;
+    const CLOSE_WAIT: u8 = NfCtTcpState::CloseWait as u8;
+
+    let tcp = entry.get_protoinfo().ok()?.get_protoinfo_tcp().ok()?;
+    let phase = match tcp.get_tcp_state().ok()? {
+        SYN_SENT => Phase::Connecting,
+        // After a half-close, the client may still be waiting for its reply.
+        ESTABLISHED | CLOSE_WAIT => Phase::Open,
+        _ => return None,
+    };
+    let (client, dialled) = ends(entry.get_tuple_orig().ok()?)?;
+    let (server, _) = ends(entry.get_tuple_reply().ok()?)?;
+    Some(TrackedFlow {
+        client,
+        dialled,
+        server,
+        phase,
+    })
+}
+
+/// The source and the destination.
+fn ends(tuple: IterableTupleAttrs<'_>) -> Option<(SocketAddr, SocketAddr)> {
+    let ips = tuple.get_tuple_ip().ok()?;
+    let ports = tuple.get_tuple_proto().ok()?;
     let (source, destination): (IpAddr, IpAddr) = match ips.get_ip_v4_src() {
         Ok(source) => (source.into(), ips.get_ip_v4_dst().ok()?.into()),
         Err(_) => (
@@ -91,8 +125,49 @@ fn tuple(attributes: IterableTupleAttrs<'_>) -> Option<Tuple> {
             ips.get_ip_v6_dst().ok()?.into(),
         ),
     };
-    Some(Tuple {
-        source: (source, ports.get_proto_src_port().ok()?).into(),
-        destination: (destination, ports.get_proto_dst_port().ok()?).into(),
-    })
+    Some((
+        (source, ports.get_proto_src_port().ok()?).into(),
+        (destination, ports.get_proto_dst_port().ok()?).into(),
+    ))
+}
+
+/// Makes conntrack forget the flow, so that NAT chooses anew for its next packet.
+pub(crate) fn forget(flow: TrackedFlow, socket: &mut NetlinkSocket) -> io::Result<()> {
+    let mut request = Request::new().op_get_do(&header(family_of(flow.client)));
+    let ips = request.encode().nested_tuple_orig().nested_tuple_ip();
+    let ips = match (flow.client.ip(), flow.dialled.ip()) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => ips.push_ip_v4_src(from).push_ip_v4_dst(to),
+        (IpAddr::V6(from), IpAddr::V6(to)) => ips.push_ip_v6_src(from).push_ip_v6_dst(to),
+        _ => return Ok(()),
+    };
+    ips.end_nested()
+        .nested_tuple_proto()
+        .push_proto_num(libc::IPPROTO_TCP as u8)
+        .push_proto_src_port(flow.client.port())
+        .push_proto_dst_port(flow.dialled.port());
+    Ok(socket.request(&Delete(request.payload()))?.recv_ack()?)
+}
+
+/// netlink-bindings 0.3.5 lacks this request. Its payload is that of a `get`.
+struct Delete<'a>(&'a [u8]);
+
+impl NetlinkRequest for Delete<'_> {
+    type ReplyType<'buf> = ();
+
+    fn protocol(&self) -> Protocol {
+        Protocol::Raw {
+            protonum: libc::NETLINK_NETFILTER as u16,
+            request_type: DELETE,
+        }
+    }
+
+    fn flags(&self) -> u16 {
+        0
+    }
+
+    fn payload(&self) -> &[u8] {
+        self.0
+    }
+
+    fn decode_reply(_: &[u8]) {}
 }

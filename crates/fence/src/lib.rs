@@ -5,18 +5,26 @@
 //! [`serve`] takes each [`Order`] and answers with a [`HelperReply`].
 
 mod attribute;
+mod batch;
+mod census;
 mod counters;
+mod elements;
 mod expression;
 mod flows;
 mod helper;
+mod link;
 mod message;
 mod nudge;
 mod privileges;
+mod raw;
 mod rules;
 mod server;
 mod table;
+mod worker;
 
 pub use helper::Helper;
-pub use message::{Counts, Detour, Fault, HelperReply, LIFETIME, Order};
+pub use message::{
+    Counts, Detour, Fault, Freed, HelperReply, HelperReport, LEASE, Order, Signature, Targets,
+};
 pub use privileges::Privileges;
 pub use server::{check, serve};

@@ -2,23 +2,51 @@
 //!
 //! A helper outlasts the upgrades of its proxy, so every later release must still speak this.
 
+use std::collections::BTreeMap;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-/// How long an order holds. Only the next one renews it, so a stopped process fences nothing.
-pub const LIFETIME: Duration = Duration::from_secs(3);
+/// The rules match for this long after an order has renewed their lease.
+pub const LEASE: Duration = Duration::from_millis(2500);
+/// An order that has waited for longer renews nothing. So no rule matches 3 s after either process
+/// has stopped.
+const FRESH: Duration = Duration::from_millis(500);
+
+/// What the packets of any kube-lifeline on the node have in common. They are never rejected.
+#[derive(Clone, Copy)]
+pub struct Signature {
+    pub ttl: u8,
+    /// The socket's `SO_PRIORITY`.
+    pub priority: u32,
+}
 
 /// It replaces the last one.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Order {
-    pub(crate) dead: Vec<SocketAddr>,
-    pub(crate) detour: Option<Detour>,
+    #[serde(flatten)]
+    pub(crate) targets: Targets,
     /// On the clock that both processes share. An order may wait while the helper is stopped.
     expires: Duration,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Targets {
+    /// Flows that are addressed to one of these are reset.
+    pub rejected: Vec<SocketAddr>,
+    /// Those of them that are also reset behind NAT.
+    pub dead: Vec<SocketAddr>,
+    pub detour: Option<Detour>,
+    /// A connection that would be detoured, but has sent its SYN to one of these, starts afresh.
+    pub unreachable: Vec<SocketAddr>,
+    /// The flows that lead to these are counted.
+    pub counted: Vec<SocketAddr>,
+    /// This fence could do no good now, so any other on the node may take over.
+    pub yields: bool,
 }
 
 /// Both addresses are of one family.
@@ -29,17 +57,20 @@ pub struct Detour {
 }
 
 impl Order {
-    pub fn new(dead: Vec<SocketAddr>, detour: Option<Detour>) -> Order {
+    pub fn new(targets: Targets) -> Order {
         Order {
-            dead,
-            detour,
-            expires: since_boot() + LIFETIME,
+            targets,
+            expires: since_boot() + FRESH + LEASE,
         }
     }
 
-    /// Never more than [`LIFETIME`], whatever the sender says.
-    pub(crate) fn time_left(&self) -> Duration {
-        self.expires.saturating_sub(since_boot()).min(LIFETIME)
+    pub(crate) fn has_expired(&self) -> bool {
+        since_boot() >= self.expires
+    }
+
+    /// Whether a lease that began now would end before this order does.
+    pub(crate) fn covers_a_lease(&self) -> bool {
+        since_boot() + LEASE <= self.expires
     }
 }
 
@@ -47,7 +78,27 @@ fn since_boot() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
 }
 
-pub type HelperReply = Result<Counts, Fault>;
+pub type HelperReply = Result<HelperReport, Fault>;
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct HelperReport {
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// Another fence is at work on the node, so the order was not carried out.
+    pub stands_by: bool,
+    /// Since the last report.
+    pub freed: Vec<Freed>,
+    /// For each of [`Targets::counted`], if they have been counted since the last report.
+    pub flows: Option<BTreeMap<SocketAddr, usize>>,
+}
+
+/// An open flow of this client's has been reset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+pub struct Freed {
+    pub server: SocketAddr,
+    pub client: IpAddr,
+}
 
 /// Of flows, since the last report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -75,12 +126,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_order_cannot_ask_for_more_than_its_lifetime_and_an_old_one_has_none_left() {
-        let expiring = |expires| Order {
-            expires,
-            ..Order::new(Vec::new(), None)
+    fn an_order_that_has_waited_renews_no_lease() {
+        let after = |wait| Order {
+            expires: since_boot() + FRESH + LEASE - wait,
+            targets: Targets::default(),
         };
-        assert_eq!(expiring(Duration::MAX).time_left(), LIFETIME);
-        assert_eq!(expiring(since_boot()).time_left(), Duration::ZERO);
+        let fate = |order: Order| (order.covers_a_lease(), order.has_expired());
+        assert_eq!(fate(after(Duration::ZERO)), (true, false));
+        assert_eq!(fate(after(FRESH * 2)), (false, false));
+        assert_eq!(fate(after(FRESH + LEASE)), (false, true));
     }
 }

@@ -1,24 +1,22 @@
 //! The privileged process: it reads an order, carries it out, and reports.
 
-use std::collections::BTreeMap;
 use std::io::{self, BufRead, Read, Write};
-use std::net::SocketAddr;
 
+use netlink_socket2::NetlinkSocket;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::message::{Counts, Fault, HelperReply, Order, code};
-use crate::nudge::Nudger;
+use crate::batch::Ending;
+use crate::message::{Fault, HelperReply, HelperReport, Order, Signature, Targets, code};
 use crate::privileges::{Privileges, may_fence};
-use crate::table::{Ending, Table};
+use crate::raw::RawSockets;
+use crate::table::{self, Table};
+use crate::worker::Worker;
 
 /// Room for far more addresses than a control plane has.
-const LONGEST_ORDER: u64 = 8 << 10;
-/// One round with each of the first orders that name a backend. A nudge can be lost, and a kernel
-/// answers only one in half a second.
-const NUDGE_ROUNDS: u32 = 4;
+const LONGEST_ORDER: u64 = 32 << 10;
 
-/// Serves standard input until it ends. Packets sent with `exempt_ttl` are never rejected.
-pub fn serve(exempt_ttl: u8) -> io::Result<()> {
+/// Serves standard input until it ends.
+pub fn serve(own: Signature) -> io::Result<()> {
     Privileges::Helper.keep_only()?;
     // The end of the input is not enough: this process may be stopped when the other is killed.
     set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -34,29 +32,30 @@ pub fn serve(exempt_ttl: u8) -> io::Result<()> {
     {
         let order: Order = serde_json::from_str(&line)?;
         line.clear();
-        let report = carry_out(&mut fence, &order, exempt_ttl);
+        let report = carry_out(&mut fence, &order, own);
         writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)?;
     }
     Ok(())
 }
 
 /// Whether this process could run a fence here. It changes nothing.
-pub fn check(exempt_ttl: u8) -> Result<(), Fault> {
+pub fn check(own: Signature) -> Result<(), Fault> {
     if !may_fence() {
         return Err(Fault::NoCapability);
     }
-    Fence::open(exempt_ttl, Ending::Abort).map(drop)
+    Table::create(own, Ending::Abort).map_err(nftables)?;
+    Fence::open(own).map(drop)
 }
 
 /// After a fault there is no table, and the next order makes a new one.
-fn carry_out(slot: &mut Option<Fence>, order: &Order, exempt_ttl: u8) -> HelperReply {
+fn carry_out(slot: &mut Option<Fence>, order: &Order, own: Signature) -> HelperReply {
     let mut fence = match slot.take() {
         Some(fence) => fence,
-        None => Fence::open(exempt_ttl, Ending::Commit)?,
+        None => Fence::open(own)?,
     };
-    let counts = fence.follow(order).map_err(nftables)?;
+    let report = fence.follow(order).map_err(nftables)?;
     *slot = Some(fence);
-    Ok(counts)
+    Ok(report)
 }
 
 fn nftables(error: io::Error) -> Fault {
@@ -64,38 +63,69 @@ fn nftables(error: io::Error) -> Fault {
 }
 
 struct Fence {
-    table: Table,
-    nudger: Nudger,
-    /// For each backend that is dead now.
-    rounds: BTreeMap<SocketAddr, u32>,
+    own: Signature,
+    /// `None` while it stands by.
+    table: Option<Table>,
+    /// For reading the leases.
+    netlink: NetlinkSocket,
+    raw: RawSockets,
+    worker: Worker,
 }
 
 impl Fence {
-    fn open(exempt_ttl: u8, ending: Ending) -> Result<Fence, Fault> {
+    fn open(own: Signature) -> Result<Fence, Fault> {
+        let mut netlink = NetlinkSocket::new();
+        // A kernel without nftables lacks the rest too, and that is the cause to name.
+        table::leased(&mut netlink).map_err(nftables)?;
         Ok(Fence {
-            table: Table::create(exempt_ttl, ending).map_err(nftables)?,
-            nudger: Nudger::start()?,
-            rounds: BTreeMap::new(),
+            own,
+            table: None,
+            netlink,
+            raw: RawSockets::open().map_err(|error| Fault::RawSocket(code(error)))?,
+            worker: Worker::start(own)?,
         })
     }
 
-    fn follow(&mut self, order: &Order) -> io::Result<Counts> {
-        let lifetime = order.time_left();
-        if !lifetime.is_zero() {
-            self.table.fill(&order.dead, order.detour, lifetime)?;
-            self.nudge(&order.dead);
+    fn follow(&mut self, order: &Order) -> io::Result<HelperReport> {
+        let targets = &order.targets;
+        let mut report = HelperReport {
+            flows: self.worker.take_counts(),
+            ..HelperReport::default()
+        };
+        if self.must_stand_by()? {
+            self.table = None;
+            self.worker.plan(&Targets::default(), &targets.counted);
+            report.stands_by = true;
+            return Ok(report);
         }
-        self.table.counts()
+
+        let table = match &mut self.table {
+            Some(table) => table,
+            none => none.insert(Table::create(self.own, Ending::Commit)?),
+        };
+        if !table.is_empty() {
+            report.counts = table.counts()?;
+            report.freed = table.freed()?;
+        }
+        // The sets come first, or the lease would revive what they held when it ran out.
+        if !order.has_expired() {
+            table.fill(targets)?;
+        }
+        // A commit can wait for seconds behind another program's, so the order's age is read now.
+        if order.covers_a_lease() {
+            if !targets.yields {
+                self.raw.renew_lease(table.lease_port());
+            }
+            self.worker.plan(targets, &targets.counted);
+        }
+        Ok(report)
     }
 
-    fn nudge(&mut self, dead: &[SocketAddr]) {
-        self.rounds.retain(|backend, _| dead.contains(backend));
-        let mut due = dead.to_vec();
-        due.retain(|backend| self.rounds.get(backend) < Some(&NUDGE_ROUNDS));
-        if !due.is_empty() && self.nudger.try_nudge(due.clone()) {
-            for backend in due {
-                *self.rounds.entry(backend).or_default() += 1;
-            }
-        }
+    /// Two fences could between them reject every master, so only the holder of a lease works. If
+    /// two have taken one at the same moment, the first table wins.
+    fn must_stand_by(&mut self) -> io::Result<bool> {
+        let leased = table::leased(&mut self.netlink)?;
+        let own = self.table.as_ref().map(Table::number);
+        Ok(leased.first().is_some_and(|&first| Some(first) != own))
     }
 }

@@ -1,56 +1,91 @@
 //! The table in the kernel. It belongs to this process's netlink socket, and goes when that closes.
 
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::net::SocketAddr;
 
-use netlink_bindings::nftables::{Chained, Nfgenmsg, Request, SetFlags, TableFlags};
+use netlink_bindings::nftables::Request;
 use netlink_socket2::NetlinkSocket;
 
-use crate::attribute::{self, ELEMENT_TIMEOUT};
-use crate::counters;
-use crate::message::{Counts, Detour};
-use crate::rules::{self, Chain, FAMILIES, Family, Kind};
+use crate::batch::{Batch, Ending, inet};
+use crate::message::{Counts, Detour, Freed, Signature, Targets};
+use crate::rules::{self, FAMILIES, LEASE_SET, RESET_CHAIN};
+use crate::{counters, elements};
 
-/// A unit and a pod may each run a fence on one node. Each takes the first name that is free.
+/// A fence that has been stopped keeps its table. So each takes the first name that is free.
 const NAMES: [&CStr; 4] = [
     c"kube-lifeline",
     c"kube-lifeline-2",
     c"kube-lifeline-3",
     c"kube-lifeline-4",
 ];
-/// More than any one transaction has.
-const MOST_MESSAGES: u32 = 256;
 
 pub(crate) struct Table {
     socket: NetlinkSocket,
-    name: &'static CStr,
-    chains: [Chain; 6],
-    is_empty: bool,
-    /// The kernel's counters, as last read.
+    /// Its place in [`NAMES`].
+    number: usize,
+    contents: Contents,
+    /// The kernel's counters and its list of the freed, as last read.
     totals: Counts,
+    freed: BTreeSet<Freed>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Ending {
-    Commit,
-    /// The kernel checks every message, and then takes them all back.
-    Abort,
+/// What the sets hold that only a commit can change.
+#[derive(Default, PartialEq)]
+struct Contents {
+    rejected: BTreeSet<SocketAddr>,
+    dead: BTreeSet<SocketAddr>,
+    detour: Option<Detour>,
+}
+
+impl Contents {
+    fn of(targets: &Targets) -> Contents {
+        let dead = targets.dead.iter().copied();
+        Contents {
+            rejected: dead.clone().chain(targets.rejected.clone()).collect(),
+            dead: dead.collect(),
+            detour: targets.detour,
+        }
+    }
+}
+
+/// The numbers of the tables whose lease is running, be they this process's or another's.
+pub(crate) fn leased(socket: &mut NetlinkSocket) -> io::Result<Vec<usize>> {
+    let mut numbers = Vec::new();
+    for (number, name) in NAMES.into_iter().enumerate() {
+        match keys_in(socket, name, LEASE_SET) {
+            Ok(keys) if !keys.is_empty() => numbers.push(number),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+    }
+    Ok(numbers)
+}
+
+fn keys_in(socket: &mut NetlinkSocket, table: &CStr, set: &CStr) -> io::Result<Vec<Vec<u8>>> {
+    let mut request = Request::new().op_getsetelem_dump(&inet());
+    request.encode().push_table(table).push_set(set);
+    let mut replies = socket.request(&request)?;
+    let mut keys = Vec::new();
+    while let Some((_, listing)) = replies.recv().transpose()? {
+        keys.extend(elements::keys(&listing));
+    }
+    Ok(keys)
 }
 
 impl Table {
-    pub(crate) fn create(exempt_ttl: u8, ending: Ending) -> io::Result<Table> {
+    pub(crate) fn create(own: Signature, ending: Ending) -> io::Result<Table> {
         let mut result = Err(io::ErrorKind::AlreadyExists.into());
-        for name in NAMES {
+        for number in 0..NAMES.len() {
             let mut table = Table {
                 socket: NetlinkSocket::new(),
-                name,
-                chains: rules::chains(exempt_ttl),
-                is_empty: true,
+                number,
+                contents: Contents::default(),
                 totals: Counts::default(),
+                freed: BTreeSet::new(),
             };
-            result = table.define(ending).map(|()| table);
+            result = table.define(own, ending).map(|()| table);
             // The kernel says EPERM of a table that another process owns.
             let is_taken = |error: &io::Error| {
                 matches!(error.raw_os_error(), Some(libc::EEXIST | libc::EPERM))
@@ -62,57 +97,64 @@ impl Table {
         result
     }
 
-    fn define(&mut self, ending: Ending) -> io::Result<()> {
-        let mut batch = self.begin();
-        batch
-            .messages
-            .request()
-            .set_create()
-            .set_excl()
-            .op_newtable_do(&inet())
-            .encode()
-            .push_name(self.name)
-            .push_flags(TableFlags::Owner as u32);
-        for family in &FAMILIES {
-            batch.add_set(family, family.dead, Shape::Set);
-            batch.add_set(family, family.detoured, Shape::Set);
-            batch.add_set(family, family.detour, Shape::Map);
+    fn define(&mut self, own: Signature, ending: Ending) -> io::Result<()> {
+        let chains = rules::chains(own, self.lease_port());
+        let mut batch = Batch::begin(&mut self.socket, NAMES[self.number]);
+        batch.add_table();
+        for set in rules::sets() {
+            batch.add_set(&set);
         }
-        for chain in &self.chains {
+        for chain in &chains {
             batch.add_chain(chain);
         }
-        self.send(batch, ending)
+        batch.send(ending)
     }
 
-    /// Replaces what the sets hold, in one transaction. The elements last for `lifetime`.
-    pub(crate) fn fill(
-        &mut self,
-        dead: &[SocketAddr],
-        detour: Option<Detour>,
-        lifetime: Duration,
-    ) -> io::Result<()> {
-        let is_empty = dead.is_empty() && detour.is_none();
-        // Each transaction makes the other users of nftables read the whole ruleset again.
-        if is_empty && self.is_empty {
+    pub(crate) fn number(&self) -> usize {
+        self.number
+    }
+
+    /// Each table has its own, so that no helper renews another's lease.
+    pub(crate) fn lease_port(&self) -> u16 {
+        self.number as u16
+    }
+
+    /// Whether its rules match nothing, and so count nothing.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.contents == Contents::default()
+    }
+
+    /// Replaces what the sets hold, in one transaction.
+    pub(crate) fn fill(&mut self, targets: &Targets) -> io::Result<()> {
+        let contents = Contents::of(targets);
+        // Each commit makes a running `iptables-save` start again. With a large ruleset and a commit
+        // each second it never ends, and kube-proxy waits for it.
+        if contents == self.contents {
             return Ok(());
         }
-        let mut batch = self.begin();
+        let mut batch = Batch::begin(&mut self.socket, NAMES[self.number]);
         for family in &FAMILIES {
-            for set in [family.dead, family.detoured, family.detour] {
+            for (set, addresses) in [
+                (family.rejected, &contents.rejected),
+                (family.dead, &contents.dead),
+            ] {
                 batch.flush(set);
+                for &address in addresses.iter().filter(|&&address| family.has(address)) {
+                    batch.add_element(set, address, None);
+                }
             }
-            for &address in dead.iter().filter(|&&address| family.has(address)) {
-                batch.add_element(family.dead, address, None, lifetime);
-            }
-            if let Some(Detour { from, to }) =
-                detour.filter(|detour| family.has(detour.from) && family.has(detour.to))
+            batch.flush(family.detoured);
+            batch.flush(family.detour);
+            if let Some(Detour { from, to }) = contents.detour
+                && family.has(from)
+                && family.has(to)
             {
-                batch.add_element(family.detoured, from, None, lifetime);
-                batch.add_element(family.detour, from, Some(to), lifetime);
+                batch.add_element(family.detoured, from, None);
+                batch.add_element(family.detour, from, Some(to));
             }
         }
-        self.send(batch, Ending::Commit)?;
-        self.is_empty = is_empty;
+        batch.send(Ending::Commit)?;
+        self.contents = contents;
         Ok(())
     }
 
@@ -120,17 +162,14 @@ impl Table {
     /// packets are flows.
     pub(crate) fn counts(&mut self) -> io::Result<Counts> {
         let mut request = Request::new().op_getrule_dump(&inet());
-        request.encode().push_table(self.name);
+        request.encode().push_table(NAMES[self.number]);
         let mut replies = self.socket.request(&request)?;
         let mut totals = Counts::default();
         while let Some((_, rule)) = replies.recv().transpose()? {
-            let chain = self
-                .chains
-                .iter()
-                .find(|chain| rule.get_chain().is_ok_and(|name| name == chain.name));
-            let total = match chain.map(|chain| chain.kind) {
-                Some(Kind::Nat) => &mut totals.detoured,
-                _ => &mut totals.reset,
+            let total = if rule.get_chain().is_ok_and(|chain| chain == RESET_CHAIN) {
+                &mut totals.reset
+            } else {
+                &mut totals.detoured
             };
             *total = total.saturating_add(counters::packets(&rule)?);
         }
@@ -141,135 +180,16 @@ impl Table {
         })
     }
 
-    fn begin(&mut self) -> Batch {
-        let mut messages = Chained::new(self.socket.reserve_seq(MOST_MESSAGES));
-        messages.request().op_batch_begin_do(&subsystem());
-        Batch {
-            messages,
-            table: self.name,
-            sets: 0,
-        }
-    }
-
-    fn send(&mut self, Batch { mut messages, .. }: Batch, ending: Ending) -> io::Result<()> {
-        if ending == Ending::Commit {
-            messages.request().op_batch_end_do(&subsystem());
-        }
-        let messages = messages.finalize();
-        Ok(self.socket.request_chained(&messages)?.recv_all()?)
-    }
-}
-
-/// The messages of one transaction.
-struct Batch {
-    messages: Chained<'static>,
-    table: &'static CStr,
-    /// Each new set needs a number of its own.
-    sets: u32,
-}
-
-#[derive(PartialEq)]
-enum Shape {
-    Set,
-    Map,
-}
-
-impl Batch {
-    fn add_set(&mut self, family: &Family, name: &CStr, shape: Shape) {
-        self.sets += 1;
-        let mut request = self.messages.request().set_create().op_newset_do(&inet());
-        let set = request
-            .encode()
-            .push_table(self.table)
-            .push_name(name)
-            .push_id(self.sets)
-            .push_key_type(family.key_type())
-            .push_key_len(family.key_length());
-        match shape {
-            Shape::Set => set.push_flags(SetFlags::Timeout as u32),
-            Shape::Map => set
-                .push_flags(SetFlags::Timeout as u32 | SetFlags::Map as u32)
-                .push_data_type(family.key_type())
-                .push_data_len(family.key_length()),
-        };
-    }
-
-    fn add_chain(&mut self, chain: &Chain) {
-        let kind = match chain.kind {
-            Kind::Filter => c"filter",
-            Kind::Nat => c"nat",
-        };
-        self.messages
-            .request()
-            .set_create()
-            .op_newchain_do(&inet())
-            .encode()
-            .push_table(self.table)
-            .push_name(chain.name)
-            .push_type(kind)
-            .nested_hook()
-            .push_num(chain.hook as u32)
-            .push_priority(chain.priority);
-        for rule in &chain.rules {
-            let request = self.messages.request().set_create().set_append();
-            let mut request = request.op_newrule_do(&inet());
-            let head = request.encode().push_table(self.table);
-            let mut list = head.push_chain(chain.name).nested_expressions();
-            for expression in rule {
-                list = expression.encode(list.nested_elem());
+    /// Since the last call.
+    pub(crate) fn freed(&mut self) -> io::Result<Vec<Freed>> {
+        let mut freed = BTreeSet::new();
+        for family in &FAMILIES {
+            for key in keys_in(&mut self.socket, NAMES[self.number], family.freed)? {
+                let ends = elements::client_and_server(&key);
+                freed.extend(ends.map(|(client, server)| Freed { server, client }));
             }
         }
+        let before = std::mem::replace(&mut self.freed, freed);
+        Ok(self.freed.difference(&before).copied().collect())
     }
-
-    fn flush(&mut self, set: &CStr) {
-        let mut request = self.messages.request().op_delsetelem_do(&inet());
-        request.encode().push_table(self.table).push_set(set);
-    }
-
-    fn add_element(
-        &mut self,
-        set: &CStr,
-        key: SocketAddr,
-        value: Option<SocketAddr>,
-        lifetime: Duration,
-    ) {
-        // To the kernel, a timeout of zero is none at all.
-        let milliseconds = (lifetime.as_millis() as u64).max(1);
-        let request = self.messages.request().set_create();
-        let mut request = request.op_newsetelem_do(&inet());
-        let element = request
-            .encode()
-            .push_table(self.table)
-            .push_set(set)
-            .nested_elements()
-            .nested_elem();
-        let element = attribute::push(element, ELEMENT_TIMEOUT, &milliseconds.to_be_bytes())
-            .nested_key()
-            .push_value(&in_registers(key))
-            .end_nested();
-        if let Some(value) = value {
-            element.nested_data().push_value(&in_registers(value));
-        }
-    }
-}
-
-fn in_registers(address: SocketAddr) -> Vec<u8> {
-    let ip = match address.ip() {
-        IpAddr::V4(ip) => ip.octets().to_vec(),
-        IpAddr::V6(ip) => ip.octets().to_vec(),
-    };
-    [&ip[..], &address.port().to_be_bytes(), &[0, 0]].concat()
-}
-
-fn inet() -> Nfgenmsg {
-    Nfgenmsg {
-        nfgen_family: libc::NFPROTO_INET as u8,
-        ..Nfgenmsg::new()
-    }
-}
-
-fn subsystem() -> Nfgenmsg {
-    let mut header = Nfgenmsg::new();
-    header.set_res_id(libc::NFNL_SUBSYS_NFTABLES as u16);
-    header
 }

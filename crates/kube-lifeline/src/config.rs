@@ -118,6 +118,7 @@ struct TimingConfig {
     probe_interval: Option<Span<200, 5000>>,
     unreachable_after: Option<Span<500, 5000>>,
     frozen_after: Option<Span<2000, 300_000>>,
+    fence_after: Option<Span<0, 300_000>>,
     retire_after: Option<Span<1000, 86_400_000>>,
     drain: Option<Span<1000, 3_600_000>>,
 }
@@ -334,6 +335,7 @@ impl TimingConfig {
                 .unreachable_after
                 .map_or(usual.unreachable_after, Duration::from),
             frozen_after: self.frozen_after.map(Duration::from),
+            fence_after: self.fence_after.map_or(usual.fence_after, Duration::from),
             retire_after: self.retire_after.map_or(usual.retire_after, Duration::from),
             drain: self.drain.map_or(usual.drain, Duration::from),
         }

@@ -3,7 +3,7 @@
 
 use lifeline_policy::{BackendView, Evidence, MOST_QUEUED, Source, Verdict};
 use lifeline_problem::Problem;
-use lifeline_proxy::status::Status;
+use lifeline_proxy::status::{BackendStatus, Status};
 use serde::{Deserialize, Serialize};
 
 use crate::conditions::Conditions;
@@ -76,7 +76,9 @@ impl Culprit {
 
 impl Diagnosis {
     pub(crate) fn of(status: &Status, conditions: &Conditions) -> Diagnosis {
-        let all = status.backends.iter().map(|backend| &backend.view);
+        let (kept_for_pods, all): (Vec<_>, Vec<_>) =
+            (status.backends.iter()).partition(|backend| is_kept_for_pods(backend, status));
+        let all = all.iter().map(|backend| &backend.view);
         let (unroutable, backends): (Vec<_>, Vec<_>) =
             all.partition(|backend| backend.verdict == Verdict::Unroutable);
         let usable = backends.iter().filter(|backend| backend.usable).count();
@@ -120,6 +122,10 @@ impl Diagnosis {
         }
 
         let mut notes = Vec::from_iter(missing_family(&unroutable));
+        notes.extend(kept_for_pods.iter().map(|backend| {
+            let address = backend.view.address;
+            format!("no source lists {address} any more; it is watched while it has flows")
+        }));
         add_conditions(conditions, &mut findings, &mut notes);
 
         let (health, summary) = match findings.first() {
@@ -137,6 +143,14 @@ impl Diagnosis {
             notes,
         }
     }
+}
+
+/// A watch can keep a master that has left discovery in use for days, and that is no fault.
+fn is_kept_for_pods(backend: &BackendStatus, status: &Status) -> bool {
+    backend.view.verdict == Verdict::Retired
+        && backend.connections == 0
+        && backend.flows > Some(0)
+        && status.backends.iter().any(|other| other.view.usable)
 }
 
 /// When no backend is usable, what they have in common.

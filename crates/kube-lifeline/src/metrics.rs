@@ -2,7 +2,7 @@
 //! leaves no series.
 
 use lifeline_policy::Verdict;
-use lifeline_proxy::status::Status;
+use lifeline_proxy::status::{HelperState, Status};
 use procfs::WithCurrentSystemInfo;
 use procfs::process::Process;
 use prometheus::proto::MetricFamily;
@@ -94,6 +94,11 @@ fn add_fence(page: &Page, status: &Status) -> Result<()> {
     };
     let help = "1 unless something keeps the fence from protecting pods.";
     page.gauge("fence_working", help, fence.problem().is_none())?;
+    let help = "1 while another proxy's fence is at work on the node.";
+    let stands_by = fence.helper == HelperState::StandingBy;
+    page.gauge("fence_standing_by", help, stands_by)?;
+    let help = "The node's open flows to the backend that go past the relay.";
+    let flows = page.gauges("backend_flows", help, &["backend"])?;
     let help = "1 while flows to the backend are reset.";
     let fenced = page.gauges("backend_fenced", help, &["backend"])?;
     for backend in &status.backends {
@@ -102,6 +107,11 @@ fn add_fence(page: &Page, status: &Status) -> Result<()> {
         fenced
             .with_label_values(&[address.to_string()])
             .set(is_fenced.into());
+        if let Some(count) = backend.flows {
+            flows
+                .with_label_values(&[address.to_string()])
+                .set(count as f64);
+        }
     }
     let help = "Flows that the fence has reset, or refused at their SYN.";
     page.counter("fence_flows_reset_total", help, fence.counts.reset as f64)?;

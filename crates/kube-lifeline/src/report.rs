@@ -87,6 +87,8 @@ pub(crate) struct BackendReport {
     pub(crate) probe_seconds: Option<f64>,
     pub(crate) round_trip_seconds: Option<f64>,
     pub(crate) connections: usize,
+    /// The node's other connections to it. `None` unless a fence has counted them.
+    pub(crate) flows: Option<usize>,
     pub(crate) sources: Vec<String>,
     pub(crate) usable: bool,
     pub(crate) recovering: bool,
@@ -104,6 +106,7 @@ impl BackendReport {
             probe_seconds: backend.probe_time.map(|took| took.as_secs_f64()),
             round_trip_seconds: view.round_trip.map(|time| time.as_secs_f64()),
             connections: backend.connections,
+            flows: backend.flows,
             sources: view.sources.iter().map(Source::to_string).collect(),
             usable: view.usable,
             recovering: view.recovering,

@@ -1,16 +1,12 @@
 //! Who on this node is connected to some addresses, found with no privilege.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::net::SocketAddr;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use crate::owner::Owner;
-use crate::{sock_diag, sockets};
+use crate::{pods, sock_diag, sockets};
 
-/// The program of a pod's sandbox, which never connects.
-const SANDBOX: &str = "pause";
 /// Pods that have been found are looked at again each time, whatever that costs.
 const MOST_PODS_FOLLOWED: usize = 16;
 
@@ -76,7 +72,7 @@ impl ClientFinder {
         servers: &BTreeSet<SocketAddr>,
         budget: Duration,
     ) -> BTreeSet<FoundClient> {
-        let pods = pods();
+        let pods = pods::by_namespace();
         let followed = std::mem::take(&mut self.pods_found);
         let mut clients = BTreeSet::new();
         let mut search = |namespace: u64| {
@@ -112,24 +108,4 @@ fn is_still_there(owner: &Owner) -> bool {
     owner
         .pid
         .is_none_or(|pid| Owner::of_process(pid).as_ref() == Some(owner))
-}
-
-/// Each network namespace but our own that has a program in it.
-fn pods() -> BTreeMap<u64, Owner> {
-    // Only a debugger may read the link `ns/net`. But each namespace has its own inode here.
-    let namespace_of = |pid: &str| Some(fs::metadata(format!("/proc/{pid}/net/tcp")).ok()?.ino());
-    let own = namespace_of("self");
-    let mut pods = BTreeMap::new();
-    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let name = name.to_string_lossy();
-        if let Ok(pid) = name.parse()
-            && let Some(namespace) = namespace_of(&name).filter(|&each| Some(each) != own)
-            && !pods.contains_key(&namespace)
-            && let Some(owner) = Owner::of_process(pid).filter(|owner| !owner.is(SANDBOX))
-        {
-            pods.insert(namespace, owner);
-        }
-    }
-    pods
 }

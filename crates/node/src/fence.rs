@@ -7,11 +7,15 @@ use std::os::unix::net::{self, UnixDatagram};
 use std::time::Duration;
 
 use lifeline_client::tcp;
-use lifeline_fence::Fault;
+use lifeline_fence::{Fault, Signature};
 use lifeline_problem::Problem;
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
+pub const OWN_PACKETS: Signature = Signature {
+    ttl: tcp::OWN_TTL,
+    priority: tcp::OWN_PRIORITY,
+};
 /// Enough for a satellite link, and one lost SYN.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// These plugins take a pod's packets off the usual path, though not always the host's. Each is

@@ -10,6 +10,7 @@ pub mod install;
 mod kubelet;
 pub mod mirror;
 mod owner;
+pub mod pods;
 pub mod port;
 mod proc;
 mod sock_diag;

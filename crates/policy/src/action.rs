@@ -70,8 +70,13 @@ pub enum Manner {
 /// All that the fence is to do. While all is well, that is nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct FenceOrders {
-    /// Every flow that leads to one of these is reset.
+    /// Every flow that is addressed to one of these is reset, be it open or new.
     pub rejected: Vec<Rejection>,
+    /// Those of them whose flows by way of the Service are reset too.
+    pub rejected_behind_service: Vec<SocketAddr>,
+    /// A connection to the Service that still waits for the SYN-ACK of one of these takes the
+    /// detour with its next SYN.
+    pub unreachable: Vec<SocketAddr>,
     /// Where new connections to the `kubernetes` Service go, in place of kube-proxy's choice.
     pub detour: Option<SocketAddr>,
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::event::ProbeCredentials;
 use crate::failure::ConnectFailure;
-use crate::observations::{Observations, ReadRefusal, Silence};
+use crate::observations::{Delivery, Observations, ReadRefusal, Silence};
 use crate::probe::Outcome;
 use crate::settings::Timings;
 use crate::time::{Deadlines, Time, ms, secs};
@@ -30,7 +30,10 @@ const FINDING_EXPIRES: Duration = secs(15);
 /// The same for another backend's 200, which is asked for every 15 s.
 const PASS_EXPIRES: Duration = secs(60);
 /// The time that a running process takes over an EOF probe, on a busy machine.
-const EOF_TAKES: Duration = ms(100);
+pub(crate) const EOF_TAKES: Duration = ms(100);
+/// How much of a read's head start counts towards a stall. An etcd that takes 3 s fails `/readyz`
+/// too, so the read must get more than that.
+const HEAD_START_OF_A_STALL: Duration = ms(250);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Assessment {
@@ -40,6 +43,29 @@ pub(crate) struct Assessment {
     pub(crate) since: Time,
     /// When it was last seen.
     pub(crate) last_seen: Time,
+    /// `None` if it may be serving pods, however badly.
+    pub(crate) stall: Option<Stall>,
+}
+
+/// A time in which the backend has served nobody. Any sign of recovery ends it, so that brief
+/// troubles never add up.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stall {
+    pub(crate) since: Time,
+    pub(crate) proven_until: Time,
+}
+
+impl Assessment {
+    fn stalled(self, since: Time, proven_until: Time) -> Assessment {
+        let stall = Stall {
+            since,
+            proven_until,
+        };
+        Assessment {
+            stall: Some(stall),
+            ..self
+        }
+    }
 }
 
 /// All that a verdict depends on.
@@ -85,17 +111,36 @@ impl Inputs<'_> {
             evidence,
             since: self.own.trouble_since.unwrap_or(began),
             last_seen: self.own.last_trouble.unwrap_or(began).max(began),
+            stall: None,
         }
     }
 
-    fn frozen(&self, silence: Silence, deadlines: &mut Deadlines) -> Option<Assessment> {
+    fn frozen(
+        &self,
+        silence: Silence,
+        quiet_since: Time,
+        deadlines: &mut Deadlines,
+    ) -> Option<Assessment> {
         let last_seen = silence.last_seen?;
         if deadlines.has_come(last_seen + FINDING_EXPIRES) {
             return None;
         }
-        Some(Assessment {
+        let frozen = Assessment {
             last_seen,
             ..self.found(Verdict::Frozen, Evidence::ProcessSilent, silence.sent)
+        };
+        Some(frozen.stalled(quiet_since, last_seen))
+    }
+
+    /// The stall that a read shows, if one hangs.
+    fn stall_of_reads(&self) -> Option<Stall> {
+        let hang = self.own.reads.hang?;
+        let Delivery::By(delivered) = hang.delivery else {
+            return None;
+        };
+        Some(Stall {
+            since: delivered.before(hang.head_start.min(HEAD_START_OF_A_STALL)),
+            proven_until: hang.until,
         })
     }
 }
@@ -107,10 +152,11 @@ fn kernel(inputs: Inputs<'_>, _: &mut Deadlines) -> Option<Assessment> {
     } else {
         (Verdict::Unreachable, Evidence::KernelSilent)
     };
-    Some(Assessment {
+    let silent = Assessment {
         since: outage.since,
         ..inputs.found(verdict, evidence, outage.since)
-    })
+    };
+    Some(silent.stalled(outage.silent_since, outage.confirmed))
 }
 
 /// Each `/readyz` is large both ways, so a path that loses large packets blocks the kept
@@ -124,7 +170,8 @@ fn large_packets(inputs: Inputs<'_>, _: &mut Deadlines) -> Option<Assessment> {
     {
         return None;
     }
-    Some(inputs.found(Verdict::MtuBlackhole, Evidence::LargePacketsLost, since))
+    let blocked = inputs.found(Verdict::MtuBlackhole, Evidence::LargePacketsLost, since);
+    Some(blocked.stalled(since, since + small_ones_pass_for))
 }
 
 /// How long the process must show no sign of life to be frozen.
@@ -145,7 +192,8 @@ pub(crate) fn eofs_to_be_frozen(own: &Observations) -> u32 {
 /// every client, and towards many new connections.
 fn process(inputs: Inputs<'_>, deadlines: &mut Deadlines) -> Option<Assessment> {
     let own = inputs.own;
-    let mut frozen_at = own.process_quiet_since()? + frozen_after(own, inputs.timings);
+    let quiet_since = own.process_quiet_since()?;
+    let mut frozen_at = quiet_since + frozen_after(own, inputs.timings);
     // EOF probes that cannot connect are no guard against loss.
     if own.new_connections.failure.is_some() {
         frozen_at = frozen_at + own.loss_allowance() * 4;
@@ -161,7 +209,7 @@ fn process(inputs: Inputs<'_>, deadlines: &mut Deadlines) -> Option<Assessment> 
             return None;
         }
     }
-    inputs.frozen(own.process.silence?, deadlines)
+    inputs.frozen(own.process.silence?, quiet_since, deadlines)
 }
 
 /// The process accepts connections, and serves no request.
@@ -172,13 +220,12 @@ fn requests(inputs: Inputs<'_>, deadlines: &mut Deadlines) -> Option<Assessment>
     if matches!(own.readyz.answer, Some((_, Outcome::Failed(_)))) {
         wait = wait.max(FAILURE_TAKES);
     }
-    let quiet_since = own.process.last_client_byte.unwrap_or_default();
-    if !deadlines.has_come(quiet_since.max(silence.arrived) + wait)
-        || !own.loss.is_ruled_out(silence.arrived)
-    {
+    let last_client_byte = own.process.last_client_byte.unwrap_or_default();
+    let quiet_since = last_client_byte.max(silence.arrived);
+    if !deadlines.has_come(quiet_since + wait) || !own.loss.is_ruled_out(silence.arrived) {
         return None;
     }
-    inputs.frozen(silence, deadlines)
+    inputs.frozen(silence, quiet_since, deadlines)
 }
 
 fn before_upgrade(inputs: Inputs<'_>, deadlines: &mut Deadlines) -> Option<Assessment> {
@@ -193,6 +240,7 @@ fn before_upgrade(inputs: Inputs<'_>, deadlines: &mut Deadlines) -> Option<Asses
         evidence: Evidence::BeforeUpgrade,
         since: at,
         last_seen: at,
+        stall: None,
     })
 }
 
@@ -219,7 +267,10 @@ fn storage(inputs: Inputs<'_>, _: &mut Deadlines) -> Option<Assessment> {
     if hang.until - hang.proven_from()? < READ_HANGS_FOR || !inputs.own.points_to_etcd() {
         return None;
     }
-    Some(inputs.found(Verdict::NotReady, Evidence::ReadHangs, hang.sent))
+    Some(Assessment {
+        stall: inputs.stall_of_reads(),
+        ..inputs.found(Verdict::NotReady, Evidence::ReadHangs, hang.sent)
+    })
 }
 
 fn readiness(inputs: Inputs<'_>, _: &mut Deadlines) -> Option<Assessment> {
@@ -230,7 +281,14 @@ fn readiness(inputs: Inputs<'_>, _: &mut Deadlines) -> Option<Assessment> {
         return None;
     }
     let evidence = Evidence::Failed(failure.clone());
-    Some(inputs.found(Verdict::NotReady, evidence, exchange.sent))
+    let failing = inputs.found(Verdict::NotReady, evidence, exchange.sent);
+    // A slow etcd fails `/readyz` too, so that counts as a stall only where no read can be made.
+    if inputs.own.can_ping() && inputs.own.reads.forbidden_in_a_row == 0 {
+        let stall = inputs.stall_of_reads();
+        return Some(Assessment { stall, ..failing });
+    }
+    let since = failing.since;
+    Some(failing.stalled(since, exchange.sent))
 }
 
 /// Whether the only trouble is one quick failure of `/readyz`. It takes a second one to change the
@@ -293,6 +351,7 @@ fn identity(inputs: Inputs<'_>, _: &mut Deadlines) -> Option<Assessment> {
         evidence: Evidence::AloneIn(run.status),
         since: run.first,
         last_seen: run.last,
+        stall: None,
     })
 }
 
@@ -358,7 +417,9 @@ fn without_a_fault(inputs: Inputs<'_>) -> Assessment {
         Some((_, Outcome::Failed(_))) => own.readyz.status.map_or(200, |run| run.status),
         _ => 200,
     };
-    let (verdict, evidence) = if is_troubled && !is_just_back || inherited == Some(Verdict::Slow) {
+    let (verdict, evidence) = if is_troubled && own.last_unqueued_trouble < own.trouble_since {
+        (Verdict::Slow, Evidence::ReadLate)
+    } else if is_troubled && !is_just_back || inherited == Some(Verdict::Slow) {
         (Verdict::Slow, Evidence::ProbeLate)
     } else if own.readyz.answer.is_none() && inherited != Some(Verdict::Ready) {
         (Verdict::Unknown, Evidence::NotProbedYet)

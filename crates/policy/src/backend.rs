@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::assess::Assessment;
+use crate::connections::BehindFence;
 use crate::failure::ConnectFailure;
 use crate::membership::Member;
 use crate::observations::Observations;
@@ -25,8 +26,8 @@ pub(crate) struct Backend<'a> {
     pub(crate) assessment: Assessment,
     pub(crate) probation_ends: Option<Time>,
     pub(crate) has_relayed_clients: bool,
-    /// Whether it is taken to have clients that the fence could free.
-    pub(crate) has_pods: bool,
+    /// `None` if the fence is off, or has no part in it.
+    pub(crate) behind_fence: Option<BehindFence>,
     /// Whether `prefer: nearest` is set, and it is among the nearest.
     pub(crate) is_near: bool,
     /// Whether a client has just failed here, and the handshake that settles it is on its way.
@@ -52,7 +53,16 @@ impl Backend<'_> {
     }
 
     pub(crate) fn has_clients(&self) -> bool {
-        self.has_relayed_clients || self.has_pods
+        self.has_relayed_clients || self.has_pods()
+    }
+
+    /// Whether it is taken to have clients that the fence could free.
+    pub(crate) fn has_pods(&self) -> bool {
+        self.behind_fence == Some(BehindFence::Watched)
+    }
+
+    pub(crate) fn is_endpoint(&self) -> bool {
+        self.member.sources.contains(&Source::Endpoints)
     }
 
     pub(crate) fn is_retired(&self) -> bool {

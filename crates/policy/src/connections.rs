@@ -35,6 +35,15 @@ impl Connection {
     }
 }
 
+/// Of the clients that reach a backend past the relay.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum BehindFence {
+    /// It may have some, which a verdict would free.
+    Watched,
+    /// They are kept from it until it recovers.
+    Rejected,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Connections {
     open: BTreeMap<ConnectionId, Connection>,
@@ -42,8 +51,7 @@ pub(crate) struct Connections {
     timers: BTreeSet<(Time, ConnectionId)>,
     /// For each backend that has any.
     counts: BTreeMap<SocketAddr, usize>,
-    /// The backends that are taken to have clients behind the fence.
-    behind_fence: BTreeSet<SocketAddr>,
+    behind_fence: BTreeMap<SocketAddr, BehindFence>,
 }
 
 impl Connections {
@@ -52,16 +60,16 @@ impl Connections {
         self.counts.get(&backend).copied().unwrap_or(0)
     }
 
-    pub(crate) fn has_pods(&self, backend: SocketAddr) -> bool {
-        self.behind_fence.contains(&backend)
+    pub(crate) fn behind_fence(&self, backend: SocketAddr) -> Option<BehindFence> {
+        self.behind_fence.get(&backend).copied()
     }
 
     pub(crate) fn has_clients(&self, backend: SocketAddr) -> bool {
-        self.count(backend) > 0 || self.has_pods(backend)
+        self.count(backend) > 0 || self.behind_fence(backend) == Some(BehindFence::Watched)
     }
 
     /// Says whether that is a change.
-    pub(crate) fn set_behind_fence(&mut self, backends: BTreeSet<SocketAddr>) -> bool {
+    pub(crate) fn set_behind_fence(&mut self, backends: BTreeMap<SocketAddr, BehindFence>) -> bool {
         std::mem::replace(&mut self.behind_fence, backends) != self.behind_fence
     }
 

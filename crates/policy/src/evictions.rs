@@ -5,14 +5,17 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::backend::Backend;
-use crate::rules::{EvictionRule, Pace, Pods, Rule, WitnessRule};
-use crate::settings::Settings;
+use crate::routes::Tier;
+use crate::rules::{EvictionRule, Pace, Rule, WitnessRule};
+use crate::settings::{Settings, Timings};
 use crate::time::{Deadlines, Time, secs};
 use crate::verdict::{Cause, Evidence, Verdict};
 use crate::witness::{Witness, find_witness, is_same_master, readyz_counts_from};
 
 const ONE_EVICTION_IN: Duration = secs(60);
 const SECOND_EVICTION_EVIDENCE: Duration = secs(15);
+/// An etcd that serves reads within this time is slow, and not lost.
+const SLOW_READ: Duration = secs(3);
 
 /// The decision to move one backend's connections.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,9 +45,15 @@ impl Eviction {
 #[derive(Debug, Default)]
 pub(crate) struct Evictions {
     current: BTreeMap<SocketAddr, Eviction>,
-    last_limited: Option<LimitedCut>,
+    limit: EvictionLimit,
     /// When the proxy began to stop, and when it will exit.
     stopping: Option<(Time, Time)>,
+}
+
+/// Keeps one kind of client from being moved on again and again.
+#[derive(Debug, Default)]
+pub(crate) struct EvictionLimit {
+    last: Option<LimitedCut>,
 }
 
 /// A cut for a fault that overload can cause, and which could therefore set off the next.
@@ -94,14 +103,22 @@ impl Evictions {
             .find(|backend| Some(backend.address()) == home);
         let mut decided = BTreeMap::new();
         let mut changed = Vec::new();
-        for backend in backends.iter().filter(|backend| backend.has_clients()) {
+        for backend in backends.iter().filter(|each| each.has_relayed_clients) {
+            let former = self.of(backend.address());
             let wanted = match grounds(backend) {
-                Some(rule) => self.for_fault(backend, backends, rule, settings, now, deadlines),
+                Some(rule) => {
+                    let case = Case {
+                        suspect: backend,
+                        backends,
+                        rule,
+                        ongoing: former,
+                    };
+                    case.decide(&self.limit, &settings.timings, now, deadlines)
+                }
                 None => {
                     home.and_then(|home| self.by_preference(backend, home, backends, settings, now))
                 }
             };
-            let former = self.of(backend.address());
             let plan = |eviction: Eviction| (eviction.cause, eviction.span);
             if former.map(plan) != wanted.map(plan) {
                 changed.push((backend.address(), former));
@@ -116,70 +133,7 @@ impl Evictions {
 
     /// A connection to `backend` has been cut for `eviction`.
     pub(crate) fn carried_out(&mut self, backend: SocketAddr, eviction: Eviction, now: Time) {
-        if eviction.is_limited {
-            self.last_limited = Some(LimitedCut {
-                at: now,
-                backend,
-                trouble_since: eviction.since,
-            });
-        }
-    }
-
-    fn for_fault(
-        &self,
-        suspect: &Backend<'_>,
-        backends: &[Backend<'_>],
-        rule: EvictionRule,
-        settings: &Settings,
-        now: Time,
-        deadlines: &mut Deadlines,
-    ) -> Option<Eviction> {
-        let is_draining = self
-            .of(suspect.address())
-            .is_some_and(|current| current.cause == rule.cause && !current.span.is_zero());
-        let witness = match find_witness(rule.witness, suspect, backends, now, deadlines) {
-            Witness::Confirmed(witness) => witness,
-            Witness::Unconfirmed(witness) if is_draining => witness,
-            Witness::Unconfirmed(_) | Witness::None => return None,
-        };
-        let since = match suspect.member.retired_at {
-            Some(retired_at) if rule.cause == Cause::Retired => retired_at,
-            _ => suspect.assessment.since,
-        };
-        let mut pace = rule.pace;
-        if rule.is_limited && self.follows_another(suspect, backends, now) {
-            if !deadlines.has_come(since + SECOND_EVICTION_EVIDENCE) {
-                return None;
-            }
-            pace = Pace::Drain;
-        }
-        Some(Eviction {
-            cause: rule.cause,
-            witness,
-            since,
-            span: match pace {
-                Pace::Reset => Duration::ZERO,
-                Pace::DrainWithin(span) => span,
-                Pace::Drain => settings.timings.drain,
-            },
-            is_limited: rule.is_limited,
-        })
-    }
-
-    /// Whether a limited cut within the last minute was for some other trouble than the suspect's.
-    fn follows_another(&self, suspect: &Backend<'_>, backends: &[Backend<'_>], now: Time) -> bool {
-        let Some(last) = self.last_limited else {
-            return false;
-        };
-        if now - last.at >= ONE_EVICTION_IN {
-            return false;
-        }
-        if last.backend == suspect.address() {
-            return last.trouble_since != suspect.assessment.since;
-        }
-        let all = || backends.iter().map(|each| (each.address(), each.seen));
-        let own = (suspect.address(), suspect.seen);
-        !all().any(|other| other.0 == last.backend && is_same_master(own, other, all(), now))
+        self.limit.carried_out(backend, eviction, now);
     }
 
     /// A move that no fault calls for: back to the preferred backend, or back home.
@@ -220,6 +174,89 @@ impl Evictions {
     }
 }
 
+/// A backend whose fault gives grounds to move its clients.
+pub(crate) struct Case<'a> {
+    pub(crate) suspect: &'a Backend<'a>,
+    pub(crate) backends: &'a [Backend<'a>],
+    pub(crate) rule: EvictionRule,
+    /// What the last review decided for those clients.
+    pub(crate) ongoing: Option<Eviction>,
+}
+
+impl Case<'_> {
+    pub(crate) fn decide(
+        &self,
+        limit: &EvictionLimit,
+        timings: &Timings,
+        now: Time,
+        deadlines: &mut Deadlines,
+    ) -> Option<Eviction> {
+        let Case {
+            suspect,
+            backends,
+            rule,
+            ongoing,
+        } = *self;
+        let is_draining =
+            ongoing.is_some_and(|ongoing| ongoing.cause == rule.cause && !ongoing.span.is_zero());
+        let witness = match find_witness(rule.witness, suspect, backends, now, deadlines) {
+            Witness::Confirmed(witness) => witness,
+            Witness::Unconfirmed(witness) if is_draining => witness,
+            Witness::Unconfirmed(_) | Witness::None => return None,
+        };
+        let since = match suspect.member.retired_at {
+            Some(retired_at) if rule.cause == Cause::Retired => retired_at,
+            _ => suspect.assessment.since,
+        };
+        let mut pace = rule.pace;
+        if rule.is_limited && limit.follows_another(suspect, backends, now) {
+            if !deadlines.has_come(since + SECOND_EVICTION_EVIDENCE) {
+                return None;
+            }
+            pace = Pace::Drain;
+        }
+        Some(Eviction {
+            cause: rule.cause,
+            witness,
+            since,
+            span: match pace {
+                Pace::Reset => Duration::ZERO,
+                Pace::DrainWithin(span) => span,
+                Pace::Drain => timings.drain,
+            },
+            is_limited: rule.is_limited,
+        })
+    }
+}
+
+impl EvictionLimit {
+    pub(crate) fn carried_out(&mut self, backend: SocketAddr, eviction: Eviction, now: Time) {
+        if eviction.is_limited {
+            self.last = Some(LimitedCut {
+                at: now,
+                backend,
+                trouble_since: eviction.since,
+            });
+        }
+    }
+
+    /// Whether a limited cut within the last minute was for some other trouble than the suspect's.
+    fn follows_another(&self, suspect: &Backend<'_>, backends: &[Backend<'_>], now: Time) -> bool {
+        let Some(last) = self.last else {
+            return false;
+        };
+        if now - last.at >= ONE_EVICTION_IN {
+            return false;
+        }
+        if last.backend == suspect.address() {
+            return last.trouble_since != suspect.assessment.since;
+        }
+        let all = || backends.iter().map(|each| (each.address(), each.seen));
+        let own = (suspect.address(), suspect.seen);
+        !all().any(|other| other.0 == last.backend && is_same_master(own, other, all(), now))
+    }
+}
+
 /// The rule by which this backend's connections must move, if they must.
 fn grounds(backend: &Backend<'_>) -> Option<EvictionRule> {
     // Any probe but a SYN may have met another apiserver than the clients did.
@@ -238,11 +275,20 @@ pub(crate) fn needs_witness(backend: &Backend<'_>) -> bool {
     if backend.member.balancer {
         false
     } else if rule.relay.is_some() {
-        backend.has_relayed_clients || (backend.has_pods && rule.pods == Pods::Evicted)
+        let may_lose_pods = rule.for_pods().is_some() && !has_slow_etcd(backend);
+        backend.has_relayed_clients || (backend.has_pods() && may_lose_pods)
     } else {
-        // One that is only avoided has its verdict already.
-        backend.has_clients() && rule.pods == Pods::LeftAlone
+        // One that is worse than slow has its verdict already, and is only avoided.
+        backend.has_clients() && rule.tier <= Tier::Slow
     }
+}
+
+/// Its pods stay, maybe for hours. A fleet must not ask for witnesses all that time.
+fn has_slow_etcd(backend: &Backend<'_>) -> bool {
+    let (reads, assessment) = (&backend.seen.reads, &backend.assessment);
+    assessment.evidence.blames_etcd()
+        && reads.has_served_since(assessment.since)
+        && (reads.hang).is_none_or(|hang| hang.until - hang.sent <= SLOW_READ)
 }
 
 /// If a witness may soon be needed against this backend, the time from which `/readyz` can make one.
@@ -250,7 +296,7 @@ pub(crate) fn witness_mark(backend: &Backend<'_>, now: Time) -> Option<Time> {
     let is_in_trouble = backend.has_fault() || backend.seen.trouble_since.is_some();
     if is_in_trouble && needs_witness(backend) {
         Some(readyz_counts_from(backend, now))
-    } else if backend.has_clients() {
+    } else if backend.has_relayed_clients {
         backend.member.retired_at
     } else {
         None

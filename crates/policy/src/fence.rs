@@ -1,138 +1,152 @@
 //! The fence: what becomes of the clients that do not go through the relay.
 //!
-//! The policy cannot see those clients. So it takes every apiserver to have some, until it has
-//! rejected them. That gets each one probed, witnessed and evicted like one with relayed clients.
+//! A pod can connect at any moment, so every apiserver that is listed is taken to have some, until
+//! they are rejected. That gets each one probed and witnessed like one with relayed clients.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod apiservers;
+mod detour;
+
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use fastrand::Rng;
 
+use self::apiservers::Apiservers;
+use self::detour::{Detours, answers};
 use crate::action::{FenceOrders, Rejection};
 use crate::backend::Backend;
-use crate::evictions::Eviction;
-use crate::routes::Routes;
-use crate::rules::Pods;
-use crate::source::Source;
-use crate::time::{Time, jitter, ms, secs};
+use crate::connections::BehindFence;
+use crate::evictions::{Case, Eviction, EvictionLimit};
+use crate::gauges::Gauges;
+use crate::rules::{EvictionRule, Pace};
+use crate::settings::Settings;
+use crate::time::{Deadlines, Time, jitter, ms, secs};
 use crate::verdict::Verdict;
 
-/// A backend is not forgotten before its idle clients have had their nudges.
-const SHORTEST_REJECTION: Duration = secs(5);
+/// By then a rejected backend's idle clients have had their nudges.
+const NUDGES_TAKE: Duration = secs(5);
 /// Long enough for a backend that has recovered to answer a probe.
 const AFTER_A_LAPSE: Duration = ms(1500);
 
 #[derive(Clone, Copy, Debug)]
 enum Stage {
-    /// Its relayed connections are being drained. The fence cannot see a quiet moment, so it waits
-    /// for the drain's forced end.
+    /// The fence cannot see a quiet moment, so it waits for the drain's end.
     Draining {
+        eviction: Eviction,
         ends: Time,
     },
     Rejected {
-        since: Time,
         rejection: Rejection,
+        since: Time,
     },
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct FencePolicy {
-    /// The backends that the cluster's own list has shown to be apiservers.
-    confirmed: BTreeSet<SocketAddr>,
+    apiservers: Apiservers,
+    detours: Detours,
     stages: BTreeMap<SocketAddr, Stage>,
+    /// Pods have their own, or a pause that moved only the relay would hold them on a dead master.
+    limit: EvictionLimit,
     /// Nothing is rejected before this.
     resumes: Time,
 }
 
 /// What one review is told of the other concerns.
 pub(crate) struct Survey<'a> {
+    /// In this node's order.
     pub(crate) backends: &'a [Backend<'a>],
-    pub(crate) routes: &'a Routes,
-    /// The eviction that is in force against a backend now.
-    pub(crate) eviction: &'a dyn Fn(SocketAddr) -> Option<Eviction>,
-    /// Whether an address is this node's own.
-    pub(crate) is_here: &'a dyn Fn(SocketAddr) -> bool,
+    pub(crate) settings: &'a Settings,
+    pub(crate) gauges: &'a dyn Gauges,
     pub(crate) now: Time,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Review {
     pub(crate) orders: FenceOrders,
-    /// The backends that may have clients which a verdict would free.
-    pub(crate) watched: BTreeSet<SocketAddr>,
-    /// The evictions that this review has carried out.
-    pub(crate) carried_out: Vec<(SocketAddr, Eviction)>,
-    pub(crate) next: Option<Time>,
+    pub(crate) behind_fence: BTreeMap<SocketAddr, BehindFence>,
 }
 
 impl FencePolicy {
-    pub(crate) fn review(&mut self, survey: &Survey<'_>, rng: &mut Rng) -> Review {
-        let apiservers = self.apiservers(survey.backends);
+    pub(crate) fn review(
+        &mut self,
+        survey: &Survey<'_>,
+        deadlines: &mut Deadlines,
+        rng: &mut Rng,
+    ) -> Review {
+        let apiservers = self.apiservers.among(survey.backends, survey.settings);
+        self.detours.observe(&apiservers, survey.now);
+
         let mut review = Review::default();
         let mut former = std::mem::take(&mut self.stages);
         for backend in &apiservers {
             let address = backend.address();
-            if backend.rule().pods != Pods::Evicted {
-                if !backend.is_retired() && backend.assessment.verdict != Verdict::Unroutable {
-                    review.watched.insert(address);
-                }
-                continue;
-            }
-            if (survey.is_here)(address) {
-                continue;
-            }
-            let stage = self.advance(
-                backend,
-                former.remove(&address),
-                &apiservers,
-                survey,
-                &mut review,
-                rng,
-            );
-            match stage {
-                Some(Stage::Rejected { rejection, .. }) => review.orders.rejected.push(rejection),
-                _ => _ = review.watched.insert(address),
-            }
+            let stage = former.remove(&address);
+            let stage = self.next_stage(backend, stage, &apiservers, survey, deadlines, rng);
             self.stages.extend(stage.map(|stage| (address, stage)));
+            if let Some(Stage::Rejected { rejection, .. }) = stage {
+                review.orders.rejected.push(rejection);
+                review.behind_fence.insert(address, BehindFence::Rejected);
+            } else if may_have_pods(backend, survey) {
+                review.behind_fence.insert(address, BehindFence::Watched);
+            }
         }
-        review.orders.detour = detour(&apiservers, survey.routes);
+        self.guard_service(&apiservers, survey, deadlines, &mut review.orders);
         review
     }
 
-    /// The next stage of a backend that fails its clients.
-    fn advance(
-        &self,
+    fn next_stage(
+        &mut self,
         backend: &Backend<'_>,
         stage: Option<Stage>,
         apiservers: &[&Backend<'_>],
         survey: &Survey<'_>,
-        review: &mut Review,
+        deadlines: &mut Deadlines,
         rng: &mut Rng,
     ) -> Option<Stage> {
         let (address, now) = (backend.address(), survey.now);
-        let mut better = apiservers
-            .iter()
-            .filter(|other| survey.routes.is_better(other.address(), address));
-        if let Some(Stage::Rejected { .. }) = stage {
-            // The others may be slow for a moment, as when the dead master was etcd's leader.
-            return stage.filter(|_| better.next().is_some());
-        }
-        // The witness may be a load balancer on this host, which answers with the link down.
-        if !better.any(|other| !other.seen.kernel.awaits_syn_ack) {
+        let rule = backend.rule().for_pods()?;
+        if survey.gauges.is_here(address) {
             return None;
         }
-        let eviction = (survey.eviction)(address)?;
-        let ends = match stage {
-            Some(Stage::Draining { ends }) => ends.min(now + eviction.span),
-            _ => now + jitter(rng, eviction.span, 0.85, 1.0),
+        // One that is slow will do, as all are when the dead master was etcd's leader.
+        let mut better = apiservers
+            .iter()
+            .filter(|other| answers(other, now) && self.detours.is_better(other, backend));
+        let draining = match stage {
+            Some(Stage::Rejected { since, .. }) => {
+                // `/readyz` can go on failing for seconds after etcd is back.
+                let has_recovered = backend.assessment.evidence.blames_etcd()
+                    && backend.seen.reads.has_served_since(since);
+                let holds = !has_recovered && better.next().is_some();
+                return stage.filter(|_| holds);
+            }
+            Some(Stage::Draining { eviction, ends }) => Some((eviction, ends)),
+            None => None,
         };
-        let ends = ends.max(self.resumes);
-        if now < ends {
-            review.next = Some(review.next.map_or(ends, |next| next.min(ends)));
-            return Some(Stage::Draining { ends });
+        // The witness may be a load balancer on this host, which answers with the link down.
+        if !better.any(|other| !other.seen.kernel.awaits_syn_ack)
+            || !has_lasted(backend, rule, survey, deadlines)
+        {
+            return None;
         }
-        review.carried_out.push((address, eviction));
+
+        let case = Case {
+            suspect: backend,
+            backends: survey.backends,
+            rule,
+            ongoing: draining.map(|(eviction, _)| eviction),
+        };
+        let eviction = case.decide(&self.limit, &survey.settings.timings, now, deadlines)?;
+        let ends = match draining {
+            Some((_, ends)) => ends.min(now + eviction.span),
+            None => now + jitter(rng, eviction.span, 0.85, 1.0),
+        };
+        if !deadlines.has_come(ends.max(self.resumes)) {
+            return Some(Stage::Draining { eviction, ends });
+        }
+        self.limit.carried_out(address, eviction, now);
         let rejection = Rejection {
             backend: address,
             cause: eviction.cause,
@@ -140,34 +154,49 @@ impl FencePolicy {
             after: now - eviction.since,
         };
         Some(Stage::Rejected {
-            since: now,
             rejection,
+            since: now,
         })
     }
 
-    /// The backends that are not load balancers, whether or not the settings say that any is.
-    fn apiservers<'a, 'b>(&mut self, backends: &'a [Backend<'b>]) -> Vec<&'a Backend<'b>> {
-        // A name that has one apiserver among its addresses is the masters' own. Its others may be
-        // of another family, or have died before this run.
-        let listed = backends.iter().filter(|backend| is_endpoint(backend));
-        let masters_names: Vec<_> = listed
-            .flat_map(|backend| &backend.member.sources)
-            .filter(|source| **source != Source::Saved)
-            .collect();
-        let is_confirmed = |backend: &&Backend<'_>| {
-            let mut sources = backend.member.sources.iter();
-            self.confirmed.contains(&backend.address())
-                || sources.any(|source| masters_names.contains(&source))
-        };
-        let confirmed = backends.iter().filter(is_confirmed);
-        self.confirmed = confirmed.map(Backend::address).collect();
+    /// Adds the orders for flows by way of the Service.
+    ///
+    /// Those are reset only while a detour keeps new ones away. A master that comes back is used by
+    /// kube-proxy before any probe can have found it well, and its new clients must not be refused.
+    fn guard_service(
+        &mut self,
+        apiservers: &[&Backend<'_>],
+        survey: &Survey<'_>,
+        deadlines: &mut Deadlines,
+        orders: &mut FenceOrders,
+    ) {
+        let mut endpoints = apiservers.to_vec();
+        endpoints.retain(|backend| backend.is_endpoint());
+        for backend in apiservers {
+            let address = backend.address();
+            let Some(&Stage::Rejected { since, .. }) = self.stages.get(&address) else {
+                continue;
+            };
+            // Where the cluster's list cannot be read, any backend may be on it.
+            if backend.is_endpoint()
+                || endpoints.is_empty()
+                || (survey.gauges.has_flows(address) && !deadlines.has_come(since + NUDGES_TAKE))
+            {
+                orders.rejected_behind_service.push(address);
+            }
+        }
 
-        // Where the list cannot be read, the settings are all that there is to go by.
-        let is_apiserver = |backend: &&Backend<'_>| {
-            !backend.member.balancer
-                && (self.confirmed.is_empty() || self.confirmed.contains(&backend.address()))
-        };
-        backends.iter().filter(is_apiserver).collect()
+        let rejected = &mut orders.rejected_behind_service;
+        let is_reset = |backend: &&&Backend<'_>| rejected.contains(&backend.address());
+        let to_avoid = endpoints.iter().chain(apiservers.iter().filter(is_reset));
+        let to_avoid: Vec<_> = to_avoid.copied().collect();
+        orders.detour = self.detours.choose(&endpoints, &to_avoid, survey.now);
+        if orders.detour.is_some() {
+            endpoints.retain(|backend| backend.assessment.verdict == Verdict::Unreachable);
+            orders.unreachable = endpoints.iter().map(|each| each.address()).collect();
+        } else if !endpoints.is_empty() {
+            rejected.clear();
+        }
     }
 
     /// The orders went unrenewed, so clients may be back on a backend that has recovered. Each
@@ -178,16 +207,15 @@ impl FencePolicy {
     }
 
     /// Goes on with the orders of the binary before this one, for as long as their grounds hold.
-    pub(crate) fn resume(&mut self, orders: &FenceOrders, now: Time) {
+    pub(crate) fn resume(&mut self, orders: &FenceOrders, recovering: &[SocketAddr], now: Time) {
+        self.detours.resume(orders.detour, recovering);
         for &rejection in &orders.rejected {
-            self.confirmed.insert(rejection.backend);
-            self.stages.insert(
-                rejection.backend,
-                Stage::Rejected {
-                    since: now,
-                    rejection,
-                },
-            );
+            self.apiservers.confirm(rejection.backend);
+            let stage = Stage::Rejected {
+                rejection,
+                since: now,
+            };
+            self.stages.insert(rejection.backend, stage);
         }
     }
 
@@ -195,25 +223,31 @@ impl FencePolicy {
     pub(crate) fn holds(&self, backend: SocketAddr, now: Time) -> bool {
         matches!(
             self.stages.get(&backend),
-            Some(Stage::Rejected { since, .. }) if now - *since < SHORTEST_REJECTION
+            Some(Stage::Rejected { since, .. }) if now - *since < NUDGES_TAKE
         )
     }
 }
 
-fn is_endpoint(backend: &Backend<'_>) -> bool {
-    backend.member.sources.contains(&Source::Endpoints)
+fn may_have_pods(backend: &Backend<'_>, survey: &Survey<'_>) -> bool {
+    if backend.assessment.verdict == Verdict::Unroutable {
+        return false;
+    }
+    !backend.is_retired() || survey.gauges.has_flows(backend.address())
 }
 
-/// The best of the Service's endpoints, while kube-proxy may still choose a bad one.
-///
-/// An address counts as an endpoint for 30 s after the list has dropped it, in which time
-/// kube-proxy catches up.
-fn detour(apiservers: &[&Backend<'_>], routes: &Routes) -> Option<SocketAddr> {
-    let endpoints = apiservers.iter().filter(|backend| is_endpoint(backend));
-    let (bad, others): (Vec<&&Backend<'_>>, Vec<_>) =
-        endpoints.partition(|backend| backend.rule().pods != Pods::LeftAlone);
-    let bad = bad.first()?.address();
-    routes.backends().find(|&candidate| {
-        others.iter().any(|other| other.address() == candidate) && routes.is_better(candidate, bad)
+/// Whether the fault has gone on for so long that a pod is better off cut than waiting.
+fn has_lasted(
+    backend: &Backend<'_>,
+    rule: EvictionRule,
+    survey: &Survey<'_>,
+    deadlines: &mut Deadlines,
+) -> bool {
+    // A drain is a wait of its own.
+    if rule.pace != Pace::Reset {
+        return true;
+    }
+    backend.assessment.stall.is_some_and(|stall| {
+        let due = stall.since + survey.settings.timings.fence_after;
+        deadlines.has_come(due) && stall.proven_until >= due
     })
 }

@@ -28,6 +28,8 @@ pub(crate) struct Member {
     pub(crate) preferred: bool,
     /// Its probes and its clients may meet different apiservers.
     pub(crate) balancer: bool,
+    /// Whether an upstream has listed it while `load-balancer` was set.
+    was_upstream: bool,
 }
 
 impl Member {
@@ -39,6 +41,7 @@ impl Member {
             retired_at: None,
             preferred: false,
             balancer: false,
+            was_upstream: false,
         }
     }
 
@@ -51,7 +54,12 @@ impl Member {
         };
         // A retired one has no sources left to tell by, so it stays what it was.
         if self.retired_at.is_none() {
-            let is_apiserver = local || self.sources.contains(&Source::Endpoints);
+            // Masters may advertise their load balancer, so the cluster's list shows an apiserver
+            // only at an address that no upstream has given.
+            let is_upstream = self.sources.iter().any(Source::is_upstream);
+            self.was_upstream = settings.load_balancer && (self.was_upstream || is_upstream);
+            let is_listed = self.sources.contains(&Source::Endpoints);
+            let is_apiserver = local || (is_listed && !self.was_upstream);
             self.balancer = settings.load_balancer && !is_apiserver;
         }
     }

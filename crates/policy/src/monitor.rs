@@ -103,7 +103,7 @@ impl Monitor {
                 assessment: assess(inputs, deadlines),
                 probation_ends: monitored.probation.ends(),
                 has_relayed_clients: connections.count(member.address) > 0,
-                has_pods: connections.has_pods(member.address),
+                behind_fence: connections.behind_fence(member.address),
                 is_near: self.prefers_nearest && self.nearness.is_near(member.address),
                 has_failed_a_client: monitored.schedule.checks_a_failure(seen),
             }

@@ -40,6 +40,8 @@ pub(crate) struct Observations {
     pub(crate) trouble_since: Option<Time>,
     /// The last moment at which a probe was seen late or failed.
     pub(crate) last_trouble: Option<Time>,
+    /// The same for the probes that no queue of this node's can hold up.
+    pub(crate) last_unqueued_trouble: Option<Time>,
     /// What the binary before this one found, and when this one took over. It is dropped with the
     /// first answer to `/readyz`.
     pub(crate) inherited: Option<(Verdict, Time)>,
@@ -59,6 +61,8 @@ pub(crate) struct Kernel {
     pub(crate) outage: Option<Outage>,
     /// The last moment at which there was an outage.
     pub(crate) last_outage: Option<Time>,
+    /// When it last answered a probe of any kind.
+    pub(crate) last_answer: Option<Time>,
     /// Whether a SYN probe has been sent since the kernel was last heard from.
     pub(crate) awaits_syn_ack: bool,
     pub(crate) last_syn_sent: Option<Time>,
@@ -70,7 +74,10 @@ pub(crate) struct Kernel {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Outage {
+    /// The first suspicion.
     pub(crate) since: Time,
+    /// The same, unless the kernel has answered after that.
+    pub(crate) silent_since: Time,
     /// When the last burst ended.
     pub(crate) confirmed: Time,
     /// Another master that answered throughout that burst.
@@ -165,6 +172,7 @@ pub(crate) struct StatusRun {
 #[derive(Debug, Default)]
 pub(crate) struct Reads {
     pub(crate) in_flight: Option<Time>,
+    pub(crate) reread_in_flight: Option<Time>,
     pub(crate) last_sent: Option<Time>,
     pub(crate) last_served: Option<Exchange>,
     pub(crate) hang: Option<ReadHang>,
@@ -323,6 +331,18 @@ impl Silence {
             arrived: sent,
             last_seen: None,
         }
+    }
+}
+
+impl Reads {
+    /// When the oldest that is in flight was sent.
+    pub(crate) fn awaited(&self) -> Option<Time> {
+        let both = [self.in_flight, self.reread_in_flight];
+        both.into_iter().flatten().min()
+    }
+
+    pub(crate) fn has_served_since(&self, moment: Time) -> bool {
+        self.last_served.is_some_and(|read| read.answered > moment)
     }
 }
 

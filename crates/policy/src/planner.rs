@@ -1,9 +1,10 @@
 //! When each probe of one backend is due, and how long it may take. It keeps no state.
 
 use crate::assess::{
-    BLOCKED_FOR, READ_HANGS_FOR, counts_against_one, eofs_to_be_frozen, frozen_after,
+    BLOCKED_FOR, EOF_TAKES, READ_HANGS_FOR, counts_against_one, eofs_to_be_frozen, frozen_after,
 };
 use crate::backend::Backend;
+use crate::connections::BehindFence;
 use crate::event::ProbeCredentials;
 use crate::evictions::{needs_witness, witness_mark};
 use crate::observations::{Delivery, LATE};
@@ -22,6 +23,8 @@ const WATCHFUL: Duration = secs(1);
 const BESIDE_A_READ: Duration = ms(500);
 /// What the 8 s promised to an idle watch leaves, after 3 s of stale passes and 1.5 s of reads.
 const BESIDE_PINGS: Duration = ms(3400);
+/// The same for the 9 s promised to pods, whose read must hang for 3.25 s.
+const BESIDE_PINGS_FOR_PODS: Duration = ms(2700);
 /// Often enough to catch a flap, without the whole fleet leaning on an apiserver that just started.
 const ON_PROBATION: Duration = ms(2500);
 const BAD: Duration = secs(9);
@@ -29,6 +32,9 @@ const IDLE: Duration = secs(15);
 const BETWEEN_EOF_PROBES: Duration = secs(10);
 /// The EOF probes that a frozen verdict needs are spread over this time.
 const EOF_SERIES: Duration = ms(1100);
+/// Half as many follow in this time, just before the fence would reset pods. A process that has
+/// woken by then is heard, even if its answer to the PING is lost.
+const LAST_EOF_SERIES: Duration = ms(320);
 /// Only a new handshake shows a certificate that has been replaced, or has expired.
 const RENEW_IN_USE: Duration = secs(90);
 const RENEW_IDLE: Duration = secs(300);
@@ -54,7 +60,7 @@ pub(crate) fn timeout(probe: Probe, backend: &Backend<'_>) -> Duration {
         Probe::Ping | Probe::Readyz => {
             TIMEOUT * (1 << seen.readyz.late_in_a_row.min(MOST_DOUBLINGS))
         }
-        Probe::Read | Probe::Handshake => TIMEOUT,
+        Probe::Read | Probe::Reread | Probe::Handshake => TIMEOUT,
         Probe::Eof => EOF_TIMEOUT,
     };
     base + seen.round_trip.new_connection() + seen.loss_allowance()
@@ -85,8 +91,14 @@ impl Planner<'_> {
         if self.can_send_ping() && (is_due(read) || is_due(readyz)) {
             ping = Some(self.now);
         }
+        let reads = &self.backend.seen.reads;
+        let kind_of_read = if reads.hang.is_some() && reads.in_flight.is_some() {
+            Probe::Reread
+        } else {
+            Probe::Read
+        };
         [
-            (Probe::Read, read),
+            (kind_of_read, read),
             (Probe::Ping, ping),
             (Probe::Readyz, readyz),
             (Probe::Handshake, self.handshake()),
@@ -121,6 +133,13 @@ impl Planner<'_> {
         self.backend.has_clients() || self.backend.member.preferred
     }
 
+    /// When the backend's stall will have lasted long enough for the fence.
+    fn pods_due(&self) -> Option<Time> {
+        let stall = self.backend.assessment.stall?;
+        let due = stall.since + self.timings.fence_after;
+        self.backend.has_pods().then_some(due)
+    }
+
     fn none_usable(&self) -> bool {
         !self.all.iter().any(Backend::is_usable)
     }
@@ -150,19 +169,20 @@ impl Planner<'_> {
         if self.schedule.is_requested(Probe::Ping) || read_needs_proof {
             return Some(self.now);
         }
+        // It takes a PING that is sent at that moment to prove a hang long enough.
+        let or_at = |regular: Time, moment: Option<Time>| match moment {
+            Some(moment) if Some(moment) > last => regular.min(moment),
+            _ => regular,
+        };
         if self.unexplained_hang().is_some() {
             let regular = self.after(last, interval.min(BESIDE_A_READ / 2));
-            // It takes a PING that is sent at that moment to prove the hang long enough.
-            let proves_it = seen.reads.hang.and_then(|hang| hang.proven_from());
-            let proves_it = proves_it.map(|from| from + READ_HANGS_FOR);
-            return Some(
-                proves_it
-                    .filter(|&at| Some(at) > last)
-                    .map_or(regular, |at| at.min(regular)),
-            );
+            let proven_from = seen.reads.hang.and_then(|hang| hang.proven_from());
+            let verdict_due = proven_from.map(|from| from + READ_HANGS_FOR);
+            return Some(or_at(regular, verdict_due));
         }
-        if seen.readyz_awaited().is_some() || seen.reads.in_flight.is_some() {
-            return Some(self.after(last, interval.min(BESIDE_A_READ)));
+        if seen.readyz_awaited().is_some() || seen.reads.awaited().is_some() {
+            let regular = self.after(last, interval.min(BESIDE_A_READ));
+            return Some(or_at(regular, self.pods_due()));
         }
         self.is_in_use().then(|| self.after(last, interval))
     }
@@ -172,7 +192,7 @@ impl Planner<'_> {
         due <= self.now + ms(500)
             && self.is_in_use()
             && self.backend.probation_ends.is_none()
-            && self.readyz_interval() >= BESIDE_PINGS
+            && self.readyz_interval() >= BESIDE_PINGS_FOR_PODS
     }
 
     /// The moments from which a `/readyz` counts for or against an eviction.
@@ -204,8 +224,13 @@ impl Planner<'_> {
             || has_failed_once
             || may_be_denied_alone
             || self.witness_marks().next().is_some();
-        if awaits_verdict && !seen.is_overloaded() {
+        let is_rejected = backend.behind_fence == Some(BehindFence::Rejected);
+        // A probe that finds no connection costs the master nothing.
+        let awaits_return = is_rejected && seen.protocol.is_none();
+        if awaits_return || (awaits_verdict && !seen.is_overloaded()) {
             WATCHFUL.min(self.timings.request_interval())
+        } else if is_rejected || (backend.has_pods() && seen.can_ping()) {
+            BESIDE_PINGS_FOR_PODS.max(self.timings.request_interval())
         } else if self.is_in_use() && seen.can_ping() {
             BESIDE_PINGS.max(self.timings.request_interval())
         } else if self.is_in_use() {
@@ -275,7 +300,10 @@ impl Planner<'_> {
         }
         // A read settles in 1.5 s what `/readyz` has left open.
         let is_news = seen.reads.last_sent < seen.readyz.last_sent;
-        let points_to_etcd = is_news && seen.points_to_etcd() && !seen.is_overloaded();
+        // An overload is forgotten only with prompt passes, and pods are freed only on a read.
+        let may_be_asked =
+            !seen.is_overloaded() || (self.backend.has_pods() && seen.readyz_blames_etcd());
+        let points_to_etcd = is_news && seen.points_to_etcd() && may_be_asked;
         if self.schedule.is_requested(Probe::Read) || seen.reads.is_outdated || points_to_etcd {
             return Some(self.now);
         }
@@ -395,6 +423,12 @@ impl Planner<'_> {
         }
         let needed = eofs_to_be_frozen(seen);
         if seen.process.eofs_unanswered >= needed {
+            if let Some(end) = self.pods_due().map(|due| due.before(EOF_TAKES))
+                && last < end
+            {
+                let gap = LAST_EOF_SERIES / (needed / 2);
+                return Some((end.before(LAST_EOF_SERIES).max(last) + gap).min(end));
+            }
             return Some(last + BETWEEN_EOF_PROBES / 2);
         }
         let regular = (sent + seen.exchange_late_after()).max(last + WATCHFUL);

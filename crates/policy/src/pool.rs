@@ -278,20 +278,19 @@ impl Pool {
         let changed = self
             .evictions
             .review(&backends, home, &self.settings, now, &mut deadlines);
-        self.agenda.wake_by(deadlines.next());
         let mut fence = Review::default();
         if self.settings.fence {
             let survey = Survey {
                 backends: &backends,
-                routes: &self.routes,
-                eviction: &|backend| self.evictions.of(backend),
-                is_here: &|backend| gauges.is_here(backend),
+                settings: &self.settings,
+                gauges,
                 now,
             };
-            fence = self.fence.review(&survey, &mut self.rng);
+            fence = self.fence.review(&survey, &mut deadlines, &mut self.rng);
         } else {
             self.fence = FencePolicy::default();
         }
+        self.agenda.wake_by(deadlines.next());
 
         let mut spent = retention::spent(&backends, now);
         spent.retain(|&backend| !self.fence.holds(backend, now));
@@ -339,14 +338,10 @@ impl Pool {
     }
 
     fn order_fence(&mut self, review: Review, now: Time) {
-        for (backend, eviction) in review.carried_out {
-            self.evictions.carried_out(backend, eviction, now);
-        }
         // The concerns that came before must see which backends have clients now.
-        if self.connections.set_behind_fence(review.watched) {
+        if self.connections.set_behind_fence(review.behind_fence) {
             self.agenda.wake_by(now);
         }
-        self.agenda.wake_by(review.next);
         if review.orders != self.fence_orders {
             self.fence_orders = review.orders;
             self.agenda.push(Action::Fence(self.fence_orders.clone()));

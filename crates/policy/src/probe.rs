@@ -12,6 +12,8 @@ pub enum Probe {
     Readyz,
     /// A read that is never cached, on the kept HTTP/2 connection.
     Read,
+    /// A second read beside one that hangs. Only the first can show that etcd is merely slow.
+    Reread,
     /// A new connection, and one large request on it. If that is answered, it becomes the kept one.
     Handshake,
     /// Connect, half-close, and wait for the process to close too. No packet of it is large.

@@ -68,8 +68,12 @@ impl Reachability {
 
     /// A first burst waits only for the nearest witness. If that one has died too, the next waits
     /// for the farthest.
-    fn burst_pace(&self, backend: SocketAddr, round_trip: RoundTrips<'_>) -> Option<BurstPace> {
-        let is_repeat = self.paths.get(&backend)?.burst.as_ref()?.is_repeat;
+    fn burst_pace(
+        &self,
+        backend: SocketAddr,
+        is_repeat: bool,
+        round_trip: RoundTrips<'_>,
+    ) -> BurstPace {
         let others = self.paths.keys().filter(|&&other| other != backend);
         let round_trips = others.filter_map(|&other| round_trip(other).known());
         let witness = if is_repeat {
@@ -77,11 +81,11 @@ impl Reachability {
         } else {
             round_trips.min()
         };
-        Some(BurstPace::new(
+        BurstPace::new(
             self.unreachable_after,
             round_trip(backend),
             witness.unwrap_or_default(),
-        ))
+        )
     }
 
     pub(crate) fn next_step(&self) -> Option<Time> {
@@ -141,12 +145,26 @@ impl Reachability {
         }
     }
 
-    /// Plans another burst at a backend that is unreachable already.
-    pub(crate) fn repeat(&mut self, backend: SocketAddr, since: Time, now: Time) {
+    /// Plans another burst at a backend that is unreachable already. One is to end just at `due`.
+    pub(crate) fn repeat(
+        &mut self,
+        backend: SocketAddr,
+        since: Time,
+        due: Option<Time>,
+        round_trip: RoundTrips<'_>,
+        now: Time,
+    ) {
+        let length = self.burst_pace(backend, true, round_trip).length();
+        let mut start = now + BETWEEN_BURSTS;
+        // The usual one would not be over in time for that one to start.
+        if let Some(due) = due
+            && now < due
+            && due.before(length) < start + length
+        {
+            start = now.max(due.before(length));
+        }
         if let Some(path) = self.paths.get_mut(&backend) {
-            let burst = path
-                .burst
-                .get_or_insert_with(|| Burst::new(since, now + BETWEEN_BURSTS));
+            let burst = path.burst.get_or_insert_with(|| Burst::new(since, start));
             burst.is_repeat = true;
         }
     }
@@ -161,7 +179,8 @@ impl Reachability {
         now: Time,
         syns: &mut Vec<SynProbe>,
     ) -> Option<UnansweredBurst> {
-        let pace = self.burst_pace(backend, round_trip)?;
+        let is_repeat = self.paths.get(&backend)?.burst.as_ref()?.is_repeat;
+        let pace = self.burst_pace(backend, is_repeat, round_trip);
         let burst = self.paths.get_mut(&backend)?.burst.as_mut()?;
         let step = burst.step(now, pace)?;
         let mut timeout = self.syn_timeout(round_trip(backend));

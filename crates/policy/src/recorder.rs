@@ -84,7 +84,7 @@ impl Recorder {
             Observation::LossTestSent(timeout) => self.seen.loss.begin_test(timeout, now),
             Observation::Outage(outage) => self.outage(outage, now),
             Observation::SynsDropped => {
-                self.kernel_answered();
+                self.kernel_answered(now);
                 self.seen.kernel.last_answer_without_syns = Some(now);
             }
             Observation::RoundTrip(time) => self.seen.round_trip = RoundTrip::measured(time),
@@ -101,15 +101,19 @@ impl Recorder {
             // The kernel's refusal is the same for every client, so it needs no second opinion.
             SynOutcome::Refused => self.connect_failed(ConnectFailure::Refused, now),
         }
-        self.kernel_answered();
+        self.kernel_answered(now);
         self.seen.kernel.syns_unanswered_since = None;
         self.seen.loss.syn_answered();
     }
 
     fn outage(&mut self, outage: Outage, now: Time) {
-        self.trouble(outage.since, now);
-        let since = self.seen.kernel.outage.unwrap_or(outage).since;
-        self.seen.kernel.outage = Some(Outage { since, ..outage });
+        self.unqueued_trouble(outage.since, now);
+        let first = self.seen.kernel.outage.unwrap_or(outage);
+        self.seen.kernel.outage = Some(Outage {
+            since: first.since,
+            silent_since: first.silent_since,
+            ..outage
+        });
         self.seen.kernel.last_outage = Some(now);
         // The monitor closes it, since its next retransmission can be far off.
         if self.seen.can_ping() {
@@ -143,6 +147,7 @@ impl Recorder {
             // As an outage, so that any answer from its kernel ends it.
             let outage = Outage {
                 since: now,
+                silent_since: now,
                 confirmed: now,
                 witness: None,
                 lacks_family: verdict == Verdict::Unroutable,
@@ -152,12 +157,13 @@ impl Recorder {
         self.seen.inherited = Some((verdict, now));
     }
 
-    fn kernel_answered(&mut self) {
+    fn kernel_answered(&mut self, now: Time) {
         self.seen.kernel.awaits_syn_ack = false;
-        self.end_outage();
+        self.end_outage(now);
     }
 
-    fn end_outage(&mut self) {
+    fn end_outage(&mut self, now: Time) {
+        self.seen.kernel.last_answer = Some(now);
         if self.seen.kernel.outage.take().is_some() {
             self.forget_answers();
             self.seen.readyz.is_outdated = self.seen.readyz_awaited().is_none();
@@ -185,6 +191,7 @@ impl Recorder {
         seen.readyz.in_flight = None;
         seen.readyz.is_outdated = true;
         seen.reads.in_flight = None;
+        seen.reads.reread_in_flight = None;
         seen.reads.is_outdated |= seen.reads.hang.take().is_some();
     }
 
@@ -210,6 +217,11 @@ impl Recorder {
 
     fn readyz_trouble(&mut self, sent: Time, now: Time) {
         self.seen.readyz.last_trouble = Some(now);
+        self.unqueued_trouble(sent, now);
+    }
+
+    fn unqueued_trouble(&mut self, sent: Time, now: Time) {
+        self.seen.last_unqueued_trouble = Some(now);
         self.trouble(sent, now);
     }
 

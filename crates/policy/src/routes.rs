@@ -74,7 +74,7 @@ impl Routes {
         Routes(ranked)
     }
 
-    pub(crate) fn backends(&self) -> impl Iterator<Item = SocketAddr> {
+    pub fn backends(&self) -> impl Iterator<Item = SocketAddr> {
         self.0.iter().map(|route| route.backend)
     }
 
@@ -116,12 +116,6 @@ impl Routes {
             .enumerate()
             .min_by_key(|(_, route)| load(route.backend))?;
         (load(first.backend) >= load(least.backend) + SPILL).then_some(index)
-    }
-
-    /// Whether `one` is in a better tier than `other`.
-    pub(crate) fn is_better(&self, one: SocketAddr, other: SocketAddr) -> bool {
-        let tier = |backend| Some(self.0.iter().find(|route| route.backend == backend)?.tier);
-        tier(one).is_some_and(|tier_of_one| Some(tier_of_one) < tier(other))
     }
 
     /// Whether `backend` is in trouble while another is not.

@@ -30,8 +30,8 @@ pub(crate) enum Pods {
     LeftAlone,
     /// New connections to the Service go elsewhere.
     Avoid,
-    /// The same, and their flows are reset when the relay's eviction ends.
-    Evicted,
+    /// The same, and its flows are reset at this pace, on the witness that the relay needs.
+    Evicted(Pace),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -86,29 +86,48 @@ impl Rule {
         let (limited, unlimited) = (true, false);
         let is_unprobed = *evidence == Evidence::NotProbedYet;
         let read_hangs = *evidence == Evidence::ReadHangs;
+        // The last binary's evidence is not carried over, and its rejections must go on.
+        let may_lack_etcd = evidence.blames_etcd() || *evidence == Evidence::BeforeUpgrade;
         let short_drain = DrainWithin(SHORT_DRAIN);
+        let avoid = if evidence.is_about_this_node() {
+            LeftAlone
+        } else {
+            Avoid
+        };
 
         #[rustfmt::skip]
         let (tier, pods, relay) = match verdict {
-            Verdict::Unknown if is_unprobed => (Tier::Unprobed,     LeftAlone, None),
-            Verdict::Unknown                => (Tier::Steady,       LeftAlone, None),
-            Verdict::Ready                  => (Tier::Steady,       LeftAlone, None),
-            Verdict::Retired                => (Tier::Retired,      LeftAlone, evict(Cause::Retired,      Drain,       IsListed,    unlimited)),
-            Verdict::Slow                   => (Tier::Slow,         LeftAlone, None),
-            Verdict::QueueFull              => (Tier::Slow,         LeftAlone, evict(Cause::QueueFull,    Drain,       HasRoom,     limited)),
-            Verdict::ShuttingDown           => (Tier::ShuttingDown, Evicted,   evict(Cause::ShuttingDown, Drain,       Answers,     unlimited)),
-            Verdict::NotReady if read_hangs => (Tier::NotReady,     Evicted,   evict(Cause::NotReady,     Reset,       ServesReads, limited)),
-            Verdict::NotReady               => (Tier::NotReady,     Evicted,   evict(Cause::NotReady,     short_drain, IsReady,     limited)),
-            Verdict::RejectsNode            => (Tier::NotReady,     Evicted,   evict(Cause::RejectsNode,  short_drain, IsReady,     unlimited)),
-            Verdict::OddAnswer              => (Tier::NotReady,     Avoid,     None),
-            Verdict::Foreign                => (Tier::Foreign,      Avoid,     None),
-            Verdict::NotAccepting           => (Tier::Frozen,       Avoid,     None),
-            Verdict::Frozen                 => (Tier::Frozen,       Evicted,   evict(Cause::Frozen,       Reset,       Answers,     limited)),
-            Verdict::MtuBlackhole           => (Tier::Frozen,       Evicted,   evict(Cause::MtuBlackhole, Reset,       Answers,     limited)),
-            Verdict::Unreachable            => (Tier::Unreachable,  Evicted,   evict(Cause::Unreachable,  Reset,       AcceptsSyns, unlimited)),
-            Verdict::Unroutable             => (Tier::Unreachable,  LeftAlone, evict(Cause::Unreachable,  Reset,       AcceptsSyns, unlimited)),
+            Verdict::Unknown if is_unprobed    => (Tier::Unprobed,     LeftAlone,      None),
+            Verdict::Unknown                   => (Tier::Steady,       LeftAlone,      None),
+            Verdict::Ready                     => (Tier::Steady,       LeftAlone,      None),
+            Verdict::Retired                   => (Tier::Retired,      LeftAlone,      evict(Cause::Retired,      Drain,       IsListed,    unlimited)),
+            Verdict::Slow                      => (Tier::Slow,         avoid,          None),
+            Verdict::QueueFull                 => (Tier::Slow,         LeftAlone,      evict(Cause::QueueFull,    Drain,       HasRoom,     limited)),
+            Verdict::ShuttingDown              => (Tier::ShuttingDown, Evicted(Drain), evict(Cause::ShuttingDown, Drain,       Answers,     unlimited)),
+            Verdict::NotReady if read_hangs    => (Tier::NotReady,     Evicted(Reset), evict(Cause::NotReady,     Reset,       ServesReads, limited)),
+            Verdict::NotReady if may_lack_etcd => (Tier::NotReady,     Evicted(Reset), evict(Cause::NotReady,     short_drain, IsReady,     limited)),
+            Verdict::NotReady                  => (Tier::NotReady,     Avoid,          evict(Cause::NotReady,     short_drain, IsReady,     limited)),
+            Verdict::RejectsNode               => (Tier::NotReady,     LeftAlone,      evict(Cause::RejectsNode,  short_drain, IsReady,     unlimited)),
+            Verdict::OddAnswer                 => (Tier::NotReady,     avoid,          None),
+            Verdict::Foreign                   => (Tier::Foreign,      avoid,          None),
+            Verdict::NotAccepting              => (Tier::Frozen,       Avoid,          None),
+            Verdict::Frozen                    => (Tier::Frozen,       Evicted(Reset), evict(Cause::Frozen,       Reset,       Answers,     limited)),
+            Verdict::MtuBlackhole              => (Tier::Frozen,       Evicted(Reset), evict(Cause::MtuBlackhole, Reset,       Answers,     limited)),
+            Verdict::Unreachable               => (Tier::Unreachable,  Evicted(Reset), evict(Cause::Unreachable,  Reset,       AcceptsSyns, unlimited)),
+            Verdict::Unroutable                => (Tier::Unreachable,  LeftAlone,      evict(Cause::Unreachable,  Reset,       AcceptsSyns, unlimited)),
         };
         Rule { tier, relay, pods }
+    }
+
+    /// How pods' flows leave it. With `None`, they stay.
+    pub(crate) fn for_pods(self) -> Option<EvictionRule> {
+        match self.pods {
+            Pods::LeftAlone | Pods::Avoid => None,
+            Pods::Evicted(pace) => Some(EvictionRule {
+                pace,
+                ..self.relay?
+            }),
+        }
     }
 }
 
@@ -118,8 +137,8 @@ impl Verdict {
         self.is_bad() || Rule::of(self, &Evidence::BeforeUpgrade).tier == Tier::Slow
     }
 
-    /// Whether the backend is to blame for being unable to serve any kind of client.
+    /// Whether the backend is to blame for being unable to serve this node.
     pub fn is_bad(self) -> bool {
-        Rule::of(self, &Evidence::BeforeUpgrade).pods != Pods::LeftAlone
+        self != Verdict::Unroutable && Rule::of(self, &Evidence::BeforeUpgrade).tier > Tier::Slow
     }
 }

@@ -94,7 +94,7 @@ impl Schedule {
                 self.budget.spend(Hint::ConnectFailed, now);
             }
             Probe::Readyz | Probe::Ping => self.jitter = 0.1 * rng.f64(),
-            Probe::Read | Probe::Eof => {}
+            Probe::Read | Probe::Reread | Probe::Eof => {}
         }
     }
 }

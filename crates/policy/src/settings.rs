@@ -87,6 +87,8 @@ pub struct Timings {
     pub unreachable_after: Duration,
     /// How long a backend's process must be wholly silent. The default depends on the probe.
     pub frozen_after: Option<Duration>,
+    /// How long a backend must have served nobody, before the fence resets its flows.
+    pub fence_after: Duration,
     /// How long an address must be out of discovery.
     pub retire_after: Duration,
     /// The length of an unhurried drain.
@@ -99,6 +101,8 @@ impl Default for Timings {
             probe_interval: None,
             unreachable_after: ms(725),
             frozen_after: None,
+            // Half a second more than the trouble that must cut no pod. A leader survives 5 s.
+            fence_after: ms(3500),
             retire_after: secs(30),
             drain: secs(30),
         }

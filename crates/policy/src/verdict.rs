@@ -152,6 +152,8 @@ pub enum Evidence {
     /// It gave this status, while another backend gave 200.
     AloneIn(u16),
     ProbeLate,
+    /// No other probe is late, so the cause may be this node's own queue.
+    ReadLate,
     /// The kernel answers, and the process does not.
     ProcessSilent,
     KernelSilent,
@@ -177,6 +179,16 @@ impl Evidence {
         }
     }
 
+    /// Whether it may be true of this node's identity alone, and so say nothing of pods.
+    pub(crate) fn is_about_this_node(&self) -> bool {
+        matches!(
+            self,
+            Evidence::ReadLate
+                | Evidence::AloneIn(429)
+                | Evidence::NewConnections(ConnectFailure::LacksName(_))
+        )
+    }
+
     pub fn blames_credentials(&self) -> bool {
         matches!(self, Evidence::Denied(401 | 403))
     }
@@ -190,6 +202,7 @@ impl fmt::Display for Evidence {
             Evidence::Denied(status) => write!(f, "/readyz answers {status}"),
             Evidence::AloneIn(status) => write!(f, "it alone answers {status}"),
             Evidence::ProbeLate => f.write_str("a probe is over 1 s late"),
+            Evidence::ReadLate => f.write_str("a read is over 1 s late"),
             Evidence::ProcessSilent => f.write_str("TCP is up, no byte comes"),
             Evidence::KernelSilent => f.write_str("no ACK, no answer to SYNs"),
             Evidence::Failed(failure) => failure.fmt(f),

@@ -193,6 +193,7 @@ impl Control {
         let gauges = Readings {
             flows: &self.flows,
             probes: &self.probes,
+            fence: self.fence.as_ref(),
             snapshot: &self.snapshot,
         };
         let deadline = self.pool.advance(self.clock.now(), &gauges, &mut actions);
@@ -230,8 +231,11 @@ impl Control {
                 self.tell_policy(Event::Resolved(source, lookup.answer));
             }
             Message::Fence(news) => {
-                if let Some(fence) = &mut self.fence {
-                    fence.hear(news);
+                let Some(fence) = &mut self.fence else { return };
+                let stood_by = fence.stands_by();
+                fence.hear(news, &self.journal);
+                if fence.stands_by() != stood_by {
+                    self.apply_options();
                 }
             }
             Message::Configure(options) => {
@@ -266,6 +270,8 @@ impl Control {
         }
         let settings = Settings {
             upstreams: self.upstream_names(),
+            // One that stands by watches no master for the sake of pods.
+            fence: self.fence.as_ref().is_some_and(|fence| !fence.stands_by()),
             ..self.options.policy.clone()
         };
         let listeners = &self.options.resolver.listeners;
@@ -339,9 +345,13 @@ impl Control {
                 Action::SetKeepalive { backend, keepalive } => {
                     self.flows.set_keepalive(backend, keepalive)
                 }
-                Action::Publish(routes) => self
-                    .snapshot
-                    .send_modify(|snapshot| snapshot.routes = routes),
+                Action::Publish(routes) => {
+                    if let Some(fence) = &mut self.fence {
+                        fence.follow_routes(&routes);
+                    }
+                    self.snapshot
+                        .send_modify(|snapshot| snapshot.routes = routes);
+                }
                 Action::Fence(orders) => {
                     if let Some(fence) = &mut self.fence {
                         fence.follow(orders, &self.journal);
@@ -421,6 +431,7 @@ impl Control {
                 .links
                 .get(&view.address)
                 .map_or(0, |link| link.flows()),
+            flows: (self.fence.as_ref()).and_then(|fence| fence.flows_on(view.address)),
             home: home == Some(view.address),
             view,
         });

@@ -132,7 +132,7 @@ impl Metrics {
         let kind = match probe {
             Probe::Ping => "ping",
             Probe::Readyz => "readyz",
-            Probe::Read => "read",
+            Probe::Read | Probe::Reread => "read",
             Probe::Handshake => "handshake",
             Probe::Eof => "eof",
         };

@@ -44,6 +44,8 @@ pub struct BackendStatus {
     /// How long the last probe took, unless the backend has gone silent.
     pub probe_time: Option<Duration>,
     pub connections: usize,
+    /// The open flows that go past the relay, as the fence last counted them.
+    pub flows: Option<usize>,
     pub home: bool,
 }
 
@@ -83,6 +85,8 @@ pub enum HelperState {
     #[default]
     Starting,
     Working,
+    /// Another proxy's fence is at work on this node.
+    StandingBy,
     Failed(Fault),
     /// It has not answered an order for as long as one lasts.
     Stalled,
@@ -110,7 +114,9 @@ impl FenceStatus {
     pub fn problem(&self) -> Option<Problem> {
         let restart = "restart the proxy";
         match self.helper {
-            HelperState::Starting | HelperState::Working => self.service.problem.clone(),
+            HelperState::Starting | HelperState::Working | HelperState::StandingBy => {
+                self.service.problem.clone()
+            }
             HelperState::Failed(fault) => Some(lifeline_node::fence::explain(fault)),
             HelperState::Stalled => Some(Problem::new("its helper does not answer", restart)),
             HelperState::Gone => Some(Problem::new("its helper is not running", restart)),
@@ -134,6 +140,8 @@ pub enum EntryKind {
     Verdict,
     Fenced(CutMode),
     Unfenced,
+    /// The fence has reset flows of the clients that the detail names.
+    Freed,
     Detour(CutMode),
     Cut {
         cause: Cause,
@@ -155,7 +163,13 @@ impl EntryKind {
     /// `cut` is a cut's cause and client. `None` for what only another release knows.
     pub(crate) fn from_name(name: &str, cut: Option<(String, String)>) -> Option<EntryKind> {
         let cut = cut.and_then(|(cause, client)| Some((Cause::from_name(&cause)?, client)));
-        let mut all = vec![Self::Added, Self::Removed, Self::Verdict, Self::Unfenced];
+        let mut all = vec![
+            Self::Added,
+            Self::Removed,
+            Self::Verdict,
+            Self::Unfenced,
+            Self::Freed,
+        ];
         for mode in [CutMode::Enforce, CutMode::Observe] {
             all.extend([Self::Fenced(mode), Self::Detour(mode)]);
             all.extend(cut.clone().map(|(cause, client)| Self::Cut {
@@ -175,6 +189,7 @@ impl EntryKind {
             EntryKind::Fenced(CutMode::Enforce) => "fenced",
             EntryKind::Fenced(CutMode::Observe) => "would fence",
             EntryKind::Unfenced => "unfenced",
+            EntryKind::Freed => "freed",
             EntryKind::Detour(CutMode::Enforce) => "detour",
             EntryKind::Detour(CutMode::Observe) => "would detour",
             EntryKind::Cut {

@@ -1,4 +1,4 @@
-//! The calls that need Linux's or glibc's own interfaces. All `unsafe` code in the shipped binary
+//! The calls that need Linux's or glibc's own interfaces. All `unsafe` code in the proxy's process
 //! is here.
 #![expect(
     unsafe_code,

@@ -81,6 +81,7 @@ class Writer(Client):
     path = FROM_ETCD
     served_at = 0.0
     served_after_cut: float | None = None
+    longest_wait = 0.0
 
     def work(self) -> None:
         while not self.done.is_set():
@@ -88,7 +89,8 @@ class Writer(Client):
                 session = self.session or self.settle().session
                 assert session
                 if session.request(self.path)[0] == 200:
-                    self.served_at = time.monotonic()
+                    before, self.served_at = self.served_at, time.monotonic()
+                    self.longest_wait = max(self.longest_wait, self.served_at - (before or self.served_at))
                     if self.cut_at and not self.served_after_cut:
                         self.served_after_cut = self.served_at
             except OSError as error:

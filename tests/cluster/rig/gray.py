@@ -1,6 +1,7 @@
 """Faults of one apiserver that leave it running, and ready by its own account."""
 
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -54,6 +55,30 @@ def trusting_only(master: Master, pki: Pki) -> Iterator[None]:
     finally:
         shutil.copy(master.pki.ca, master.client_ca)
         wait_for("the old client CA", lambda: not is_refused(), 90)
+
+
+@contextmanager
+def identity_refused_by(master: Master, proxy: Proxy) -> Iterator[None]:
+    """Gives the node a certificate from a new CA, which only the other masters have been told of."""
+    cluster, before = master.cluster, proxy.identity.resolve()
+    issuer = Pki(proxy.host.folder / f"pki-{time.monotonic_ns()}")
+    others = [other for other in cluster.masters if other is not master]
+
+    def takes_it(other: Master) -> bool:
+        context = cluster.context(signed_in=False)
+        context.load_cert_chain(issuer.admin)
+        with Session(None, (other.ip, 6443), context) as session:
+            return session.request("/api")[0] == 200
+
+    for other in others:
+        with open(other.client_ca, "a") as bundle:
+            bundle.write(issuer.ca.read_text())
+    wait_for("the new client CA", lambda: all(map(takes_it, others)), 90)
+    proxy.rotate_to(issuer.node_identity(proxy.host.name))
+    try:
+        yield
+    finally:
+        proxy.rotate_to(before)
 
 
 @contextmanager

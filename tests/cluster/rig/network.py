@@ -29,14 +29,17 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 class Namespace:
     """A network namespace, with a name and resolver files of its own."""
 
-    def __init__(self, name: str, ip: str, folder: Path) -> None:
+    def __init__(self, name: str, ip: str, folder: Path, existing: Path | None = None) -> None:
         self.name, self.ip, self.folder = name, ip, folder
         folder.mkdir()
         (folder / "resolv.conf").write_text(f"nameserver {HUB}\n")
         (folder / "hosts").write_text(f"127.0.0.1 localhost\n{self.ip} {name}\n")
         self.namespace = folder / "netns"
         self.namespace.touch()
-        run("unshare", f"--net={self.namespace}", "true")
+        if existing:
+            run("mount", "--no-canonicalize", "--bind", existing, self.namespace)
+        else:
+            run("unshare", f"--net={self.namespace}", "true")
         self.ip_commands("link set lo up")
         # A thread that lives in the namespace, to make sockets there.
         self._thread = ThreadPoolExecutor(1, initializer=self._join)
@@ -53,8 +56,8 @@ class Namespace:
             if LIBC.setns(namespace.fileno(), CLONE_NEWNET) != 0:
                 raise OSError(ctypes.get_errno(), "setns")
 
-    def socket(self, kind: int = socket.SOCK_STREAM, family: int = socket.AF_INET) -> socket.socket:
-        return self._thread.submit(socket.socket, family, kind).result()
+    def socket(self, kind: int = socket.SOCK_STREAM, family: int = socket.AF_INET, protocol: int = 0) -> socket.socket:
+        return self._thread.submit(socket.socket, family, kind, protocol).result()
 
     def run(self, *command: object, stdin: str = "") -> str:
         return run(*self.enter, *command, stdin=stdin)
@@ -157,6 +160,19 @@ class Network:
         """`one` and the others are black holes to each other, and to no one else."""
         ips = f"{{ {', '.join(other.ip for other in others)} }}"
         return self.dropping(f"ip saddr {one.ip} ip daddr {ips}", f"ip saddr {ips} ip daddr {one.ip}")
+
+    def silence(self, master: Host, nodes: list[Host], seconds: float) -> None:
+        """Parts the master from the nodes for just that long. The kernel ends it, so a busy machine cannot prolong it."""
+        table, ips = f"bridge fault{next(self._tables)}", f"{{ {', '.join(node.ip for node in nodes)} }}"
+        ruleset = f"""table {table} {{
+            set silent {{ type ipv4_addr; flags timeout; }}
+            chain faults {{ type filter hook prerouting priority 0;
+                ip saddr @silent ip daddr {ips} drop; ip saddr {ips} ip daddr @silent drop; }}
+            }}
+            add element {table} silent {{ {master.ip} timeout {round(seconds * 1000)}ms }}"""
+        run("nft", "-f", "-", stdin=ruleset)
+        time.sleep(seconds)
+        run("nft", f"delete table {table}")
 
     def dead_flows(self, host: Host, ports: list[str]) -> AbstractContextManager[None]:
         """The connections from those ports of `host` lose all their packets, both ways."""

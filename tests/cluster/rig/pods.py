@@ -3,8 +3,12 @@
 import itertools
 import json
 import signal
+import socket
+import struct
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 from .box import KUBE_PROXY_FLAGS
@@ -17,6 +21,7 @@ from .session import Session
 from .shell import KUBE_BIN, OLD_KUBE_BIN, Daemon, wait_for
 
 SERVICE = ("10.96.0.1", 443)
+NETLINK_NETFILTER = 12
 POD_RANGE, POD_RANGE_V6 = "10.244.0.0/16", "fd00:244::/64"
 MASQUERADE = f"""table inet plugin {{ chain out {{ type nat hook postrouting priority 110;
     ip saddr {POD_RANGE} masquerade; ip6 saddr {POD_RANGE_V6} masquerade; }}; }}"""
@@ -25,8 +30,9 @@ MASQUERADE = f"""table inet plugin {{ chain out {{ type nat hook postrouting pri
 class Pod(Namespace):
     """Behind a route, as with Calico, or on a `bridge`, as with Flannel."""
 
-    def __init__(self, node: Host, bridge: bool = False) -> None:
-        super().__init__(f"pod-{node.name}", "10.244.0.2", node.folder.with_name(f"pod-{node.name}"))
+    def __init__(self, node: Host, bridge: bool = False, existing: Path | None = None) -> None:
+        """`existing` is the network namespace of a real pod."""
+        super().__init__(f"pod-{node.name}", "10.244.0.2", node.folder.with_name(f"pod-{node.name}"), existing)
         gateway = "cni0" if bridge else "pod"
         outside = [f"link add pod up type veth peer name eth0 netns {self.namespace}"]
         outside += ["link add cni0 up type bridge", "link set pod master cni0"] if bridge else []
@@ -50,6 +56,24 @@ class Pod(Namespace):
 
 def ruleset(host: Host, *what: str) -> str:
     return host.run("nft", "list", *(what or ["ruleset"]))
+
+
+@contextmanager
+def with_rules(host: Host, chains: str) -> Iterator[None]:
+    table = f"inet rules{uuid.uuid4().hex}"
+    host.run("nft", "-f", "-", stdin=f"table {table} {{\n{chains}\n}}")
+    try:
+        yield
+    finally:
+        host.run("nft", f"delete table {table}")
+
+
+def generation(host: Host) -> int:
+    """It rises with each commit to nftables."""
+    get_generation, request = 10 << 8 | 16, 1
+    with host.socket(socket.SOCK_RAW, socket.AF_NETLINK, NETLINK_NETFILTER) as netlink:
+        netlink.send(struct.pack("IHHII4x", 20, get_generation, request, 0, 0))
+        return int.from_bytes(netlink.recv(4096)[24:28])
 
 
 class Node(Proxy):
@@ -99,8 +123,18 @@ class Node(Proxy):
 
     def dead(self) -> list[str]:
         """The addresses that the kernel rejects now."""
-        listing = json.loads(self.host.run("nft", "-j", "list", "set", "inet", "kube-lifeline", "dead4"))
-        return [each["elem"]["val"]["concat"][0] for each in listing["nftables"][1]["set"].get("elem", [])]
+        if not self.elements("lease"):
+            return []
+        return [each["concat"][0] for each in self.elements("dead4")]
+
+    def elements(self, name: str) -> Any:
+        listing = json.loads(self.host.run("nft", "-j", "list", "set", "inet", "kube-lifeline", name))
+        return listing["nftables"][1]["set"].get("elem", [])
+
+    def service_leading_to(self, master: Master) -> AbstractContextManager[None]:
+        """Overrules kube-proxy's choice for the pod's new connections."""
+        rule = f"ip daddr {self.service[0]} meta l4proto tcp dnat ip to {master.ip}:6443"
+        return with_rules(self.host, f"chain choice {{ type nat hook prerouting priority -105; {rule}; }}")
 
     def by_service(self) -> tuple[str, int]:
         return self.service

@@ -34,6 +34,7 @@ class Proxy:
     """With a node's identity, and no flag but the kubeconfig's path unless a test adds some."""
 
     daemon: Daemon
+    program: object = LIFELINE
 
     def __init__(self, cluster: Cluster, *flags: object, host: Host | None = None) -> None:
         self.cluster, self.host = cluster, host or cluster.network.host("node")
@@ -50,7 +51,7 @@ class Proxy:
         draft.rename(self.identity)
 
     def start(self, usable: int = 3) -> Self:
-        self.daemon = self.host.start("kube-lifeline", LIFELINE, "run", *self.flags)
+        self.daemon = self.host.start("kube-lifeline", self.program, "run", *self.flags)
         self.wait_usable(usable)
         return self
 

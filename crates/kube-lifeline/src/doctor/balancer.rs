@@ -44,8 +44,9 @@ pub(super) async fn check(
     let direct = serving.iter().any(is_apiserver);
     let declared = setup.config.load_balancer.unwrap_or_default();
     if direct && declared {
-        let what = "the upstreams are the apiservers themselves, so frozen ones are not left";
-        findings.warn(CHECK, Problem::new(what, "turn load-balancer off"));
+        let what = "the upstreams look like the apiservers themselves, so frozen ones are not left";
+        let help = "turn load-balancer off, unless the masters advertise a balancer's address";
+        findings.warn(CHECK, Problem::new(what, help));
     } else if direct {
         findings.ok(CHECK, "the upstreams are the apiservers themselves");
     } else if declared {

@@ -1,6 +1,6 @@
 //! Whether the fence works here, or would.
 
-use lifeline_client::{ApiClient, service, tcp};
+use lifeline_client::{ApiClient, service};
 use lifeline_fence::Fault;
 use lifeline_node::fence::{self, ServicePath};
 use lifeline_problem::Problem;
@@ -24,7 +24,7 @@ pub(super) async fn check(setup: &Setup, exams: &[Exam], findings: &mut Findings
             "the running proxy has no fence",
             "restart it with the fence on",
         )),
-        None => match lifeline_fence::check(tcp::OWN_TTL) {
+        None => match lifeline_fence::check(fence::OWN_PACKETS) {
             Err(Fault::NoCapability) => {
                 return findings.ok(CHECK, "only root can see whether it would work");
             }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use lifeline_client::names::{Upstream, is_here};
-use lifeline_client::{ApiClient, Credentials, EndpointsReader, Kubeconfig, tcp};
+use lifeline_client::{ApiClient, Credentials, EndpointsReader, Kubeconfig};
 use lifeline_fence::Fault;
 use lifeline_node::install::{self as steps, KubeletRoute, WantedInstall};
 use lifeline_node::port::{self, LISTEN_ELSEWHERE, UsualPort};
@@ -243,7 +243,7 @@ async fn widen_discovery(
 
 /// It is no reason to stop, since the relay works without it.
 fn warn_unless_fence_works() {
-    match lifeline_fence::check(tcp::OWN_TTL) {
+    match lifeline_fence::check(lifeline_node::fence::OWN_PACKETS) {
         // A dry run needs no root.
         Ok(()) | Err(Fault::NoCapability) => {}
         Err(fault) => say(&format!(

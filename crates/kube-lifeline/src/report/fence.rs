@@ -13,6 +13,8 @@ use crate::unix_time::unix_seconds;
 pub(crate) struct FenceReport {
     /// Whether its rules are in the kernel.
     pub(crate) active: bool,
+    /// Whether it is idle because another proxy's fence is at work on the node.
+    pub(crate) standing_by: bool,
     pub(crate) problem: Option<Problem>,
     pub(crate) service: Option<SocketAddr>,
     pub(crate) fenced: Vec<FencedReport>,
@@ -43,6 +45,7 @@ impl FenceReport {
         });
         FenceReport {
             active: fence.helper == HelperState::Working,
+            standing_by: fence.helper == HelperState::StandingBy,
             problem: fence.problem(),
             service: fence.service.address,
             fenced: fenced.collect(),

@@ -1,7 +1,7 @@
 //! Splits the process in two: a helper that may change the firewall, and a proxy that may not.
 
-use lifeline_client::tcp;
 use lifeline_fence::{Fault, Helper, Privileges};
+use lifeline_node::fence::OWN_PACKETS;
 use lifeline_problem::{OrProblem, Problem};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -27,7 +27,7 @@ pub(super) fn split_off(config: &Config) -> Result<Option<Result<Helper, Fault>>
 pub(crate) fn serve_as_helper() -> Result<(), Problem> {
     // From `killall`, these are meant for the proxy, and must not end the fence.
     let _ignored = [SignalKind::hangup(), SignalKind::user_defined2()].map(signal);
-    lifeline_fence::serve(tcp::OWN_TTL).or_problem(
+    lifeline_fence::serve(OWN_PACKETS).or_problem(
         "the fence's helper has failed",
         "restart the proxy, and report this with its log",
     )

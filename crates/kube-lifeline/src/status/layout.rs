@@ -23,13 +23,14 @@ pub(super) fn lay_out(Report { diagnosis, proxy }: &Report) -> String {
         .iter()
         .map(|backend| backend.address.to_string().len());
     let width = widths.fold("BACKEND".len(), usize::max);
+    let flows = if proxy.fence.is_some() { "  FLOWS" } else { "" };
     screen.line("");
     screen.line(&format!(
-        "  {:width$}  VERDICT        SINCE   PROBE  CONNS  SOURCE     WHY",
+        "  {:width$}  VERDICT        SINCE   PROBE  CONNS{flows}  SOURCE     WHY",
         "BACKEND"
     ));
     for backend in &proxy.backends {
-        backend_row(&mut screen, backend, width, proxy.now);
+        backend_row(&mut screen, backend, width, proxy);
     }
 
     screen.line("");
@@ -74,7 +75,7 @@ fn diagnosis_rows(screen: &mut Screen, diagnosis: &Diagnosis) {
     }
 }
 
-fn backend_row(screen: &mut Screen, backend: &BackendReport, width: usize, now: f64) {
+fn backend_row(screen: &mut Screen, backend: &BackendReport, width: usize, proxy: &ProxyReport) {
     let BackendReport {
         verdict,
         connections,
@@ -83,11 +84,16 @@ fn backend_row(screen: &mut Screen, backend: &BackendReport, width: usize, now: 
     } = backend;
     let home = if backend.home { '*' } else { ' ' };
     let address = backend.address.to_string();
-    let since = brief(now - backend.since);
+    let since = brief(proxy.now - backend.since);
     let probe = match backend.probe_seconds {
         None => "-".into(),
         Some(seconds @ ..1.0) => format!("{:.0}ms", seconds * 1000.0),
         Some(seconds) => format!("{seconds:.1}s"),
+    };
+    let flows = match (&proxy.fence, backend.flows) {
+        (None, _) => String::new(),
+        (Some(_), None) => format!("  {:>5}", "-"),
+        (Some(_), Some(flows)) => format!("  {flows:>5}"),
     };
     let source = match &backend.sources[..] {
         [] => "-".into(),
@@ -95,7 +101,7 @@ fn backend_row(screen: &mut Screen, backend: &BackendReport, width: usize, now: 
         [first, ..] => format!("{}+", kind_of_source(first)),
     };
     let head = format!(
-        "{home} {address:width$}  {verdict:13}  {since:>5}  {probe:>6}  {connections:>5}  {source:10} "
+        "{home} {address:width$}  {verdict:13}  {since:>5}  {probe:>6}  {connections:>5}{flows}  {source:10} "
     );
     let why = if backend.home {
         format!("{evidence}; home")
@@ -191,6 +197,12 @@ fn fence_rows(screen: &mut Screen, proxy: &ProxyReport) {
         };
         return screen.row(head, text);
     };
+    if fence.standing_by {
+        return screen.row(
+            head,
+            "stands by, since another proxy's is at work on this node",
+        );
+    }
     if !fence.active {
         return screen.row(head, "not working");
     }

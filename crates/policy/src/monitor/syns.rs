@@ -3,7 +3,7 @@
 use super::{Monitor, is_unanswered, observations};
 use crate::action::{Action, Agenda};
 use crate::budget::Hint;
-use crate::connections::Connections;
+use crate::connections::{BehindFence, Connections};
 use crate::gauges::{Gauges, SocketState};
 use crate::loss::SYNS_IN_A_TEST;
 use crate::observations::Outage;
@@ -56,11 +56,15 @@ impl Monitor {
         agenda: &mut Agenda,
     ) {
         let has_clients = connections.has_clients(backend);
-        // Its clients are still waiting for a witness, which takes another burst.
-        if has_clients && let Some(outage) = self.seen(backend).kernel.outage {
-            self.reachability.repeat(backend, outage.since, now);
-        }
         let round_trip = |backend| self.backends[&backend].recorder.observations().round_trip;
+        // Its clients are still waiting for a witness, or for the outage to last. Either takes
+        // another burst.
+        if has_clients && let Some(outage) = self.seen(backend).kernel.outage {
+            let has_pods = connections.behind_fence(backend) == Some(BehindFence::Watched);
+            let pods_due = has_pods.then(|| outage.silent_since + self.timings.fence_after);
+            self.reachability
+                .repeat(backend, outage.since, pods_due, &round_trip, now);
+        }
         let mut syns = Vec::new();
         let ended = self
             .reachability
@@ -113,8 +117,15 @@ impl Monitor {
         if seen.can_ping() {
             agenda.push(Action::Disconnect(backend));
         }
+        // What was suspect may have been left over from an earlier outage, or be one dead flow.
+        let silent_since = if seen.kernel.last_answer > Some(burst.suspected) {
+            burst.burst_began
+        } else {
+            burst.suspected
+        };
         let outage = Outage {
             since: burst.suspected,
+            silent_since,
             confirmed: now,
             witness: self.reachability.conclude(backend, burst, now),
             lacks_family: self.lacks_family_of(backend, gauges),

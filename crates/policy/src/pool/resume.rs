@@ -27,7 +27,7 @@ pub struct Known {
 }
 
 impl Pool {
-    pub fn known(&self) -> (Vec<Known>, FenceOrders) {
+    pub fn known(&self) -> Vec<Known> {
         let known = |backend: &Backend<'_>| {
             let view = backend.view();
             Known {
@@ -40,8 +40,7 @@ impl Pool {
                 round_trip: view.round_trip,
             }
         };
-        let backends = self.as_of_last_pass().iter().map(known).collect();
-        (backends, self.fence_orders.clone())
+        self.as_of_last_pass().iter().map(known).collect()
     }
 
     /// Call it after [`Pool::configure`], and before the connections are reported.
@@ -63,7 +62,9 @@ impl Pool {
             let reported = self.reported.entry(known.address);
             reported.and_modify(|reported| *reported = (known.verdict, known.usable));
         }
-        self.fence.resume(&orders, now);
+        let recovering = backends.iter().filter(|known| known.recovering);
+        let recovering: Vec<_> = recovering.map(|known| known.address).collect();
+        self.fence.resume(&orders, &recovering, now);
         self.fence_orders = orders;
         self.next_pass = now;
     }

@@ -1,6 +1,6 @@
 //! One burst of SYN probes, which settles whether a backend's kernel is there.
 //!
-//! Other backends get SYN probes near the burst's start and near its end. UnansweredBurst from the suspect
+//! Other backends get SYN probes near the burst's start and near its end. Silence from the suspect
 //! counts against it only if they answered at both ends, and three more SYNs followed the later
 //! answer.
 
@@ -40,6 +40,11 @@ impl BurstPace {
             spacing: (sending / SYNS).max(known.max(witness) / 8).max(ms(5)),
             last_wait: LAST_WAIT.max(suspect.exchange()).max(witness),
         }
+    }
+
+    /// From its first SYN to its end, at the least.
+    pub(super) fn length(self) -> Duration {
+        self.spacing * (SYNS - 1) + self.last_wait
     }
 
     /// Long enough for an answer even if the round trip has just grown a great deal.

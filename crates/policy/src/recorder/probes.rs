@@ -52,13 +52,13 @@ impl Recorder {
                     is_lost: false,
                 });
             }
-            Probe::Read => {
+            Probe::Read | Probe::Reread => {
                 let head_start = if seen.points_to_etcd() {
                     HEAD_START
                 } else {
                     Duration::ZERO
                 };
-                seen.reads.in_flight = Some(now);
+                *read_in_flight(seen, probe) = Some(now);
                 seen.reads.last_sent = Some(now);
                 seen.reads.is_outdated = false;
                 seen.reads.hang.get_or_insert(ReadHang {
@@ -86,12 +86,12 @@ impl Recorder {
 
     pub(super) fn ended(&mut self, probe: Probe, outcome: Outcome, now: Time) {
         if !matches!(outcome, Outcome::Unanswered | Outcome::NotSent) {
-            self.kernel_answered();
+            self.kernel_answered(now);
         }
         match probe {
             Probe::Ping => self.ping_ended(&outcome, now),
             Probe::Readyz => self.readyz_ended(outcome, now),
-            Probe::Read => self.read_ended(&outcome, now),
+            Probe::Read | Probe::Reread => self.read_ended(probe, &outcome, now),
             Probe::Handshake => self.handshake_ended(&outcome, now),
             Probe::Eof => self.eof_ended(&outcome, now),
         }
@@ -119,8 +119,9 @@ impl Recorder {
         {
             seen.readyz.is_held |= sent - delivered >= LATE;
         }
+        let awaited_read = seen.reads.awaited();
         if let Some(hang) = &mut seen.reads.hang
-            && seen.reads.in_flight.is_some_and(|read| read <= sent)
+            && awaited_read.is_some_and(|read| read <= sent)
         {
             hang.until = sent;
         }
@@ -214,8 +215,8 @@ impl Recorder {
         }
     }
 
-    fn read_ended(&mut self, outcome: &Outcome, now: Time) {
-        let Some(sent) = self.seen.reads.in_flight.take() else {
+    fn read_ended(&mut self, probe: Probe, outcome: &Outcome, now: Time) {
+        let Some(sent) = read_in_flight(&mut self.seen, probe).take() else {
             return;
         };
         if !matches!(outcome, Outcome::Unanswered | Outcome::NotSent) {
@@ -234,7 +235,7 @@ impl Recorder {
         if let Some(hang) = &mut reads.hang
             && refusal.is_some()
         {
-            (hang.refusal, hang.until) = (refusal, sent);
+            (hang.refusal, hang.until) = (refusal, hang.until.max(sent));
             return;
         }
         reads.hang = None;
@@ -288,7 +289,7 @@ impl Recorder {
         self.retransmitted = 0;
         let was_blocked = self.seen.process.blocked_since.take().is_some();
         // PINGs on the new connection prove nothing of a read on the old one.
-        if was_blocked || self.seen.reads.in_flight.is_some() {
+        if was_blocked || self.seen.reads.awaited().is_some() {
             self.connection_gone();
         }
         if std::mem::take(&mut self.seen.new_connections.has_old_credentials) {
@@ -331,6 +332,14 @@ impl Recorder {
         self.seen.new_connections.failure = None;
         self.seen.new_connections.opening_since = None;
         self.seen.new_connections.was_closed_by_backend = false;
+    }
+}
+
+fn read_in_flight(seen: &mut Observations, probe: Probe) -> &mut Option<Time> {
+    if probe == Probe::Reread {
+        &mut seen.reads.reread_in_flight
+    } else {
+        &mut seen.reads.in_flight
     }
 }
 

@@ -85,7 +85,7 @@ impl Recorder {
     fn look_at_overdue_probes(&mut self, socket: Option<SocketState>, now: Time) {
         let acknowledged = socket.filter(|socket| socket.outstanding == Outstanding::Nothing);
         if acknowledged.is_some_and(|socket| socket.since_ack <= RECHECK) {
-            self.end_outage();
+            self.end_outage(now);
         }
         let seen = &mut self.seen;
         if let Some(silence) = &mut seen.process.silence {
@@ -104,7 +104,7 @@ impl Recorder {
             if seen.process.last_eof_answer.is_some_and(overtakes) {
                 seen.process.blocked_since.get_or_insert(sent);
             }
-            self.trouble(sent, now);
+            self.unqueued_trouble(sent, now);
         }
 
         let seen = &mut self.seen;

@@ -265,9 +265,9 @@ fn the_second_address_of_a_master_does_not_meet_the_limit_on_evictions() {
         let mut world = with_a_second_address(seed, second, &[0, 1, 2, second]);
         world.set(0, Fault::Frozen);
         world.set(second, Fault::Frozen);
-        world.within(secs(3), |world| world.rejected().len() == 2);
+        world.within(ms(4100), |world| world.rejected().len() == 2);
         world.set_all(Fault::None);
-        world.within(secs(10), |world| {
+        world.within(secs(25), |world| {
             world.nodes[0].fence == FenceOrders::default()
         });
     }

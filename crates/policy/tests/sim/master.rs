@@ -18,6 +18,8 @@ pub(crate) enum Fault {
     NoEtcd,
     /// The same in a large fleet, where `/readyz` gives its last result at once: 200 for 3 s more.
     NoEtcdCached,
+    /// Each request to etcd takes this long. A check of `/readyz` gives up after 2 s.
+    SlowEtcd(Duration),
     /// `/readyz` says 500 at once, for a check other than etcd's.
     Failing,
     /// `/readyz` never answers, and all else does.
@@ -99,15 +101,16 @@ impl Master {
         waited: Duration,
         now: Time,
     ) -> Option<Arrival> {
-        let holds_requests = matches!(
-            self.fault,
-            Fault::NoEtcd | Fault::NoEtcdCached | Fault::QueueFull
-        );
+        let holds_requests = match self.fault {
+            Fault::NoEtcd | Fault::NoEtcdCached | Fault::QueueFull => true,
+            Fault::SlowEtcd(delay) => waited < delay,
+            _ => false,
+        };
         let (arrival, microseconds) = match (self.fault, segment) {
             (Fault::Frozen | Fault::BlackHole, _) => return None,
             (Fault::Killed, _) => (Arrival::Reset, 0),
             (_, Segment::Hello) => (self.greet(name)?, 7650),
-            (_, Segment::Request | Segment::Probe(Probe::Read, _))
+            (_, Segment::Request | Segment::Probe(Probe::Read | Probe::Reread, _))
                 if holds_requests && !self.is_forbidden(segment) =>
             {
                 return None;
@@ -119,9 +122,7 @@ impl Master {
                     Probe::Eof if self.gate == Gate::AcceptStalls => return None,
                     Probe::Eof | Probe::Ping => (Outcome::Ready, 220),
                     Probe::Readyz => (self.readyz(waited, now)?, 1400),
-                    Probe::Read if self.forbids_reads => (Outcome::Denied(403), 1400),
-                    Probe::Read if self.fault == Fault::Throttles => (Outcome::Denied(429), 1400),
-                    Probe::Read => (self.status(), 2000),
+                    Probe::Read | Probe::Reread => self.read(),
                     Probe::Handshake => (Outcome::Ready, 1400),
                 };
                 (Arrival::Probed(*number, outcome), cost)
@@ -147,6 +148,17 @@ impl Master {
         }
     }
 
+    /// With its cost in microseconds.
+    fn read(&self) -> (Outcome, u64) {
+        if self.forbids_reads {
+            (Outcome::Denied(403), 1400)
+        } else if self.fault == Fault::Throttles {
+            (Outcome::Denied(429), 1400)
+        } else {
+            (self.status(), 2000)
+        }
+    }
+
     fn status(&self) -> Outcome {
         match self.fault {
             Fault::Says(status) => Outcome::Denied(status),
@@ -160,6 +172,8 @@ impl Master {
             Fault::NoEtcd if waited < secs(4) => None,
             Fault::NoEtcdCached if now - self.changed < secs(3) => Some(Outcome::Ready),
             Fault::NoEtcd | Fault::NoEtcdCached => failing(Check::Etcd),
+            Fault::SlowEtcd(delay) if waited < delay.min(secs(2)) * 2 => None,
+            Fault::SlowEtcd(delay) if delay > secs(2) => failing(Check::Etcd),
             Fault::Failing => failing(Check::named("informer-sync")),
             Fault::ProbesHang => None,
             Fault::ShuttingDown | Fault::Terminating => Some(Outcome::ShuttingDown),

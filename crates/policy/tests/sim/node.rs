@@ -1,6 +1,6 @@
 //! One node: the policy, and what carries out its actions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -110,6 +110,7 @@ struct Readings<'a> {
     probers: &'a BTreeMap<usize, Prober>,
     masters: &'a [Master],
     local: Option<usize>,
+    flows: &'a BTreeSet<usize>,
     now: Time,
     round_trip: Duration,
 }
@@ -168,6 +169,10 @@ impl Gauges for Readings<'_> {
 
     fn is_here(&self, backend: SocketAddr) -> bool {
         self.local == Some(master_at(backend))
+    }
+
+    fn has_flows(&self, backend: SocketAddr) -> bool {
+        self.flows.contains(&master_at(backend))
     }
 
     fn since_byte(&self, backend: SocketAddr) -> Option<Duration> {
@@ -240,6 +245,7 @@ impl World {
             probers: &node.probers,
             masters: &self.masters,
             local: self.local,
+            flows: &self.flows,
             now: self.now,
             round_trip: self.round_trip + self.jitter / 2,
         };

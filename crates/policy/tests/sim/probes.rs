@@ -51,11 +51,13 @@ impl World {
         let protocol = kept.and_then(|socket| self.nodes[node].sockets.get(&socket)?.protocol);
 
         let socket = match (&probe, kept, protocol) {
-            (Probe::Ping | Probe::Read | Probe::Readyz, Some(kept), Some(Protocol::Http2)) => {
-                Some(kept)
-            }
+            (
+                Probe::Ping | Probe::Read | Probe::Reread | Probe::Readyz,
+                Some(kept),
+                Some(Protocol::Http2),
+            ) => Some(kept),
             (Probe::Readyz, Some(kept), Some(Protocol::Http1)) if !cancels => Some(kept),
-            (Probe::Ping | Probe::Read, ..) => panic!("{probe:?} without HTTP/2"),
+            (Probe::Ping | Probe::Read | Probe::Reread, ..) => panic!("{probe:?} without HTTP/2"),
             _ => None,
         };
         self.launch(node, master, probe, number, socket);
@@ -117,7 +119,8 @@ impl World {
         };
         let InFlight { probe, socket, .. } = prober.in_flight.remove(index);
         match (&probe, &outcome) {
-            (Probe::Readyz | Probe::Read, Outcome::Ready) | (Probe::Readyz, Outcome::Denied(_)) => {
+            (Probe::Readyz | Probe::Read | Probe::Reread, Outcome::Ready)
+            | (Probe::Readyz, Outcome::Denied(_)) => {
                 prober.pass = Some(now);
                 prober.inherited = None;
             }
@@ -212,7 +215,7 @@ impl World {
                     self.launch(node, master, probe, number, None);
                     continue;
                 }
-                Probe::Ping | Probe::Read => Outcome::NotSent,
+                Probe::Ping | Probe::Read | Probe::Reread => Outcome::NotSent,
                 Probe::Eof if was_connected => Outcome::Ready,
                 _ => outcome.clone(),
             };

@@ -16,7 +16,7 @@ impl World {
     pub(crate) fn upgrade(&mut self, settings: Settings) {
         let (identity, now) = (format!("node-{}-0", self.seed), self.now);
         let node = &mut self.nodes[0];
-        let (known, orders) = node.pool.known();
+        let (known, orders) = (node.pool.known(), node.fence.clone());
         node.pool = Pool::new(identity, self.rng.u64(..), settings, now);
         let credentials = ProbeCredentials {
             anonymous: false,
@@ -82,7 +82,7 @@ fn a_master_that_freezes_at_an_upgrade_is_left_in_the_time_that_holds_without_pi
 
 #[test]
 fn a_bad_master_stays_bad_and_fenced_without_a_gap_until_it_recovers() {
-    for fault in [Fault::BlackHole, Fault::Frozen, Fault::Failing] {
+    for fault in [Fault::BlackHole, Fault::Frozen, Fault::NoEtcd] {
         for seed in 0..SEEDS {
             let mut world = World::fenced(seed, &[]);
             let victim = seed as usize % 3;

@@ -347,7 +347,10 @@ impl World {
                 .entry(now.0.as_secs())
                 .or_default() += 1;
         }
-        let is_request = matches!(segment, Segment::Probe(Probe::Readyz | Probe::Read, _));
+        let is_request = matches!(
+            segment,
+            Segment::Probe(Probe::Readyz | Probe::Read | Probe::Reread, _)
+        );
         let goes_away = is_request
             && tcp.protocol == Some(Protocol::Http2)
             && self.rng.f64() < master.goaway_chance;

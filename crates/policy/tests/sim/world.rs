@@ -1,6 +1,6 @@
 //! The simulated cluster, its clock, and the record of what its clients lived through.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -78,6 +78,8 @@ pub(crate) struct World {
     pub(crate) endpoints: Vec<usize>,
     /// The master that is on the node itself.
     pub(crate) local: Option<usize>,
+    /// The masters to which pods are connected.
+    pub(crate) flows: BTreeSet<usize>,
 
     pub(crate) cuts: Vec<(Time, Cut)>,
     /// Each change of any node's fence.
@@ -117,6 +119,7 @@ impl World {
             subset: None,
             endpoints: Vec::new(),
             local: None,
+            flows: BTreeSet::new(),
             cuts: Vec::new(),
             fence_orders: Vec::new(),
             refused: 0,

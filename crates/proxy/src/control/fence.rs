@@ -3,18 +3,18 @@
 mod link;
 mod service;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::task::{self, Task};
 use lifeline_client::Credentials;
-use lifeline_fence::{Detour, Fault, Helper};
-use lifeline_policy::{Cause, FenceOrders, Rejection};
+use lifeline_fence::{Detour, Fault, Helper, HelperReport, Targets};
+use lifeline_policy::{Cause, FenceOrders, Rejection, Routes};
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use self::link::Wanted;
 use self::service::ServiceFinder;
 use super::journal::Journal;
 use super::message::{FenceNews, Outbox};
@@ -26,7 +26,13 @@ use crate::sys;
 pub(super) struct Fence {
     mode: CutMode,
     status: FenceStatus,
-    wanted: watch::Sender<Wanted>,
+    orders: FenceOrders,
+    backends: BTreeSet<SocketAddr>,
+    /// On each of those, as last counted.
+    flows: BTreeMap<SocketAddr, usize>,
+    /// Whether any backend is usable.
+    has_home: bool,
+    wanted: watch::Sender<Targets>,
     /// The helper lasts as long as the task.
     link: Option<(Task, CarriedHelper)>,
     service: ServiceFinder,
@@ -41,7 +47,7 @@ impl Fence {
                 let link = link::run(helper, fence.wanted.subscribe(), outbox);
                 fence.link = Some((task::spawn(link), CarriedHelper { pid, channel }));
             }
-            Err(fault) => fence.hear(FenceNews::Helper(HelperState::Failed(fault))),
+            Err(fault) => fence.change(|status| status.helper = HelperState::Failed(fault)),
         }
         fence
     }
@@ -49,19 +55,19 @@ impl Fence {
     /// For a fence that a reload has turned on. The capabilities for a helper went at the start.
     pub(super) fn without_helper(outbox: Outbox) -> Fence {
         let mut fence = Fence::new(outbox);
-        fence.hear(FenceNews::Helper(HelperState::Gone));
+        fence.change(|status| status.helper = HelperState::Gone);
         fence
     }
 
-    /// `orders` are the policy's, which have the witnesses.
-    pub(super) fn carry(&self, orders: &FenceOrders) -> CarriedFence {
+    pub(super) fn carry(&self) -> CarriedFence {
         let helper = match (&self.link, self.status.helper) {
             (Some((task, helper)), _) if !task.is_finished() => Some(Ok(*helper)),
             (None, HelperState::Failed(fault)) => Some(Err(fault)),
             _ => None,
         };
         let rejected = self.status.rejected.iter().filter_map(|each| {
-            let order = orders
+            let order = self
+                .orders
                 .rejected
                 .iter()
                 .find(|order| order.backend == each.backend)?;
@@ -82,7 +88,7 @@ impl Fence {
     }
 
     /// Its first order to the helper repeats the last binary's, so there is no gap.
-    pub(super) fn resume(carried: CarriedFence, outbox: Outbox) -> Fence {
+    pub(super) fn resume(carried: CarriedFence, orders: &FenceOrders, outbox: Outbox) -> Fence {
         let adopt = |helper: CarriedHelper| {
             Helper::from_parts(helper.pid, sys::inherit(helper.channel).ok()?)
         };
@@ -100,6 +106,7 @@ impl Fence {
                 since: each.since,
             })
         });
+        fence.orders = orders.clone();
         let status = &mut fence.status;
         if status.helper == HelperState::Starting {
             status.helper = HelperState::Working;
@@ -115,7 +122,14 @@ impl Fence {
         Fence {
             mode: CutMode::default(),
             status: FenceStatus::default(),
-            wanted: watch::Sender::default(),
+            orders: FenceOrders::default(),
+            backends: BTreeSet::new(),
+            flows: BTreeMap::new(),
+            has_home: false,
+            wanted: watch::Sender::new(Targets {
+                yields: true,
+                ..Targets::default()
+            }),
             link: None,
             service: ServiceFinder::new(outbox),
         }
@@ -141,26 +155,68 @@ impl Fence {
         self.status.helper == HelperState::Working
     }
 
+    pub(super) fn stands_by(&self) -> bool {
+        self.status.helper == HelperState::StandingBy
+    }
+
+    fn is_counting(&self) -> bool {
+        self.is_working() || self.stands_by()
+    }
+
+    /// A backend that has not been counted yet may have some.
+    pub(super) fn has_flows(&self, backend: SocketAddr) -> bool {
+        self.is_counting() && self.flows_on(backend) != Some(0)
+    }
+
+    pub(super) fn flows_on(&self, backend: SocketAddr) -> Option<usize> {
+        if !self.is_counting() {
+            return None;
+        }
+        self.flows.get(&backend).copied()
+    }
+
+    pub(super) fn follow_routes(&mut self, routes: &Routes) {
+        self.backends = routes.backends().collect();
+        self.has_home = routes.home().is_some();
+        self.publish();
+    }
+
     /// `via` is the backend that is being asked for the cluster's list.
     pub(super) fn look_for_service(&mut self, via: SocketAddr, credentials: &Arc<Credentials>) {
         self.service.look(&self.status.service, via, credentials);
     }
 
-    pub(super) fn hear(&mut self, news: FenceNews) {
-        let before = (self.status.problem(), self.is_working());
+    pub(super) fn hear(&mut self, news: FenceNews, journal: &Journal) {
         match news {
-            FenceNews::Helper(state) => self.status.helper = state,
-            FenceNews::Counted(counts) => {
-                self.status.counts.reset += counts.reset;
-                self.status.counts.detoured += counts.detoured;
-            }
-            FenceNews::Service(service) => {
-                self.status.service = service;
-                self.publish();
-            }
+            FenceNews::Helper(state) => self.change(|status| status.helper = state),
+            FenceNews::Service(service) => self.change(|status| status.service = service),
+            FenceNews::Report(report) => self.take_report(report, journal),
         }
+    }
+
+    fn take_report(&mut self, report: HelperReport, journal: &Journal) {
+        journal.freed(report.freed);
+        if let Some(flows) = report.flows {
+            self.flows = flows;
+        }
+        self.change(|status| {
+            status.counts.reset += report.counts.reset;
+            status.counts.detoured += report.counts.detoured;
+            status.helper = if report.stands_by {
+                HelperState::StandingBy
+            } else {
+                HelperState::Working
+            };
+        });
+    }
+
+    /// Logs what that means for the node's clients, if anything.
+    fn change(&mut self, change: impl FnOnce(&mut FenceStatus)) {
+        let before = (self.status.problem(), self.status.helper);
+        change(&mut self.status);
+        self.publish();
         let problem = self.status.problem();
-        if before == (problem.clone(), self.is_working()) {
+        if before == (problem.clone(), self.status.helper) {
             return;
         }
         match problem {
@@ -169,6 +225,9 @@ impl Fence {
                 help = problem.help(),
                 "the fence cannot do its work; the relay goes on"
             ),
+            None if self.stands_by() => {
+                info!("the fence stands by, since another is at work on this node");
+            }
             None => info!("the fence is ready"),
         }
     }
@@ -209,19 +268,28 @@ impl Fence {
                 journal.fence(backend, EntryKind::Detour(mode), detail.into());
             }
         }
+        self.orders = orders;
         self.publish();
     }
 
     fn publish(&self) {
-        let status = &self.status;
-        let detour = status.service.address.zip(status.detour);
-        let wanted = match self.mode {
-            CutMode::Observe => Wanted::default(),
-            CutMode::Enforce => Wanted {
-                dead: status.rejected.iter().map(|each| each.backend).collect(),
-                detour: detour.map(|(from, (to, _))| Detour { from, to }),
-            },
+        let mut wanted = Targets {
+            counted: self.backends.iter().copied().collect(),
+            yields: true,
+            ..Targets::default()
         };
+        if self.mode == CutMode::Enforce {
+            let (orders, service) = (&self.orders, self.status.service.address);
+            wanted.rejected = orders.rejected.iter().map(|each| each.backend).collect();
+            wanted.dead.clone_from(&orders.rejected_behind_service);
+            wanted.unreachable.clone_from(&orders.unreachable);
+            if let (Some(from), Some(to)) = (service, orders.detour) {
+                wanted.detour = Some(Detour { from, to });
+            }
+            // One whose upstream or credentials are wrong must not keep a sound one from working.
+            let can_see = self.has_home && service.is_some();
+            wanted.yields = !can_see && *orders == FenceOrders::default();
+        }
         if *self.wanted.borrow() != wanted {
             self.wanted.send_replace(wanted);
         }

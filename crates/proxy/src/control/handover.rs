@@ -10,7 +10,7 @@ use crate::carried::{Carried, CarriedBackend, CarriedFence};
 
 impl Control {
     pub(super) fn carry(&self) -> Carried {
-        let (known, orders) = self.pool.known();
+        let known = self.pool.known();
         let carry_backend = |known: Known| CarriedBackend {
             address: known.address,
             sources: known.sources.iter().map(Source::to_string).collect(),
@@ -27,7 +27,7 @@ impl Control {
             started: Some(self.started),
             connections: self.path.clients.carry(),
             backends: known.into_iter().map(carry_backend).collect(),
-            fence: self.fence.as_ref().map(|fence| fence.carry(&orders)),
+            fence: self.fence.as_ref().map(Fence::carry),
             counters: self.path.metrics.carry(),
             lookup_failures: histories
                 .map(|(source, history)| (source.to_string(), history.failures))
@@ -41,7 +41,7 @@ impl Control {
         let orders = carried.fence.as_ref().map(orders_of).unwrap_or_default();
         self.fence = carried
             .fence
-            .map(|fence| Fence::resume(fence, self.outbox.clone()));
+            .map(|fence| Fence::resume(fence, &orders, self.outbox.clone()));
         self.apply_options();
         self.started = carried.started.unwrap_or(self.started);
         self.path.metrics.resume(carried.counters);
@@ -85,8 +85,13 @@ fn orders_of(fence: &CarriedFence) -> FenceOrders {
             after: Duration::ZERO,
         })
     });
+    let rejected: Vec<_> = rejected.collect();
+    let detour = fence.detour.map(|(to, _)| to);
     FenceOrders {
-        rejected: rejected.collect(),
-        detour: fence.detour.map(|(to, _)| to),
+        // The policy's first pass narrows these down, before the helper has had an order.
+        rejected_behind_service: rejected.iter().map(|each| each.backend).collect(),
+        unreachable: Vec::new(),
+        rejected,
+        detour,
     }
 }

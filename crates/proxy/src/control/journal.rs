@@ -2,12 +2,13 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::time::SystemTime;
 
 use crate::task::{self, Task};
 use lifeline_client::CredentialsStatus;
+use lifeline_fence::Freed;
 use lifeline_policy::{Cause, Cut, MAX_BACKENDS, Manner, Note};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
@@ -112,19 +113,25 @@ pub(super) struct Journal {
     /// Naming a client's process reads files, so it comes after the cut, and off the proxy's
     /// thread.
     cuts: mpsc::Sender<Cuts>,
-    _writer: Task,
+    freed: mpsc::Sender<Vec<Freed>>,
+    _writers: [Task; 2],
 }
 
 impl Journal {
     pub(super) fn new() -> Journal {
         let entries = Entries::default();
         let (cuts, queue) = mpsc::channel(BATCHES_QUEUED);
-        let writer = task::spawn(write_cuts(queue, entries.clone()));
+        let (freed, freed_queue) = mpsc::channel(BATCHES_QUEUED);
+        let writers = [
+            task::spawn(write_cuts(queue, entries.clone())),
+            task::spawn(write_freed(freed_queue, entries.clone())),
+        ];
         Journal {
             entries,
             verdict_since: BTreeMap::new(),
             cuts,
-            _writer: writer,
+            freed,
+            _writers: writers,
         }
     }
 
@@ -170,6 +177,13 @@ impl Journal {
     pub(super) fn cuts(&self, cuts: Cuts) {
         if !cuts.named.is_empty() {
             _ = self.cuts.try_send(cuts);
+        }
+    }
+
+    /// If the queue is full, these too show only in the metrics.
+    pub(super) fn freed(&self, freed: Vec<Freed>) {
+        if !freed.is_empty() {
+            _ = self.freed.try_send(freed);
         }
     }
 
@@ -263,6 +277,31 @@ async fn write_cuts(mut queue: mpsc::Receiver<Cuts>, entries: Entries) {
             entries.add(backend, kind, evidence);
         }
     }
+}
+
+async fn write_freed(mut queue: mpsc::Receiver<Vec<Freed>>, entries: Entries) {
+    while let Some(freed) = queue.recv().await {
+        let mut by_backend = BTreeMap::<_, Vec<_>>::new();
+        for Freed { server, client } in freed {
+            by_backend.entry(server).or_default().push(client);
+        }
+        for (backend, clients) in by_backend {
+            let detail = tokio::task::spawn_blocking(move || name_clients(&clients)).await;
+            let detail = detail.unwrap_or_default();
+            warn!(%backend, detail, "{}", EntryKind::Freed.name());
+            entries.add(backend, EntryKind::Freed, detail);
+        }
+    }
+}
+
+/// This blocks.
+fn name_clients(clients: &[IpAddr]) -> String {
+    let (named, more) = clients.split_at(clients.len().min(CUTS_NAMED));
+    let mut names = lifeline_node::pods::names_at(named);
+    if !more.is_empty() {
+        names.push(format!("{} more", more.len()));
+    }
+    names.join(", ")
 }
 
 pub(super) fn log_credentials(status: &CredentialsStatus) {

@@ -1,7 +1,7 @@
 //! What the control loop's own tasks, and the rest of the process, send to it.
 
 use lifeline_client::names::Lookup;
-use lifeline_fence::Counts;
+use lifeline_fence::HelperReport;
 use lifeline_policy::{Event, Source};
 use tokio::sync::{mpsc, oneshot};
 
@@ -21,7 +21,7 @@ pub(super) enum Message {
 
 pub(super) enum FenceNews {
     Helper(HelperState),
-    Counted(Counts),
+    Report(HelperReport),
     Service(ServiceStatus),
 }
 

@@ -120,7 +120,7 @@ impl Probes {
     pub(super) fn disconnect(&mut self, backend: SocketAddr) {
         if let Some(prober) = self.backends.get_mut(&backend) {
             prober.client.disconnect();
-            for on_it in [Probe::Ping, Probe::Readyz, Probe::Read] {
+            for on_it in [Probe::Ping, Probe::Readyz, Probe::Read, Probe::Reread] {
                 prober.in_flight.remove(&on_it);
             }
         }
@@ -201,7 +201,7 @@ impl Question {
                 Err(RequestError::Broken(_)) => Outcome::NotSent,
                 result => passed(result),
             },
-            Probe::Read => match request(Via::Kept, UNCACHED_READ).await {
+            Probe::Read | Probe::Reread => match request(Via::Kept, UNCACHED_READ).await {
                 Err(RequestError::Broken(_)) => Outcome::NotSent,
                 result => probes::judge(result),
             },

@@ -7,6 +7,7 @@ use lifeline_client::names::{is_here, source_towards};
 use lifeline_policy::{ConnectionId, Gauges, Protocol, ServingCertificate, SocketState};
 use tokio::sync::watch;
 
+use super::fence::Fence;
 use super::flows::Flows;
 use super::probes::Probes;
 use crate::data::Snapshot;
@@ -14,6 +15,7 @@ use crate::data::Snapshot;
 pub(super) struct Readings<'a> {
     pub(super) flows: &'a Flows,
     pub(super) probes: &'a Probes,
+    pub(super) fence: Option<&'a Fence>,
     pub(super) snapshot: &'a watch::Sender<Snapshot>,
 }
 
@@ -44,6 +46,10 @@ impl Gauges for Readings<'_> {
 
     fn is_here(&self, backend: SocketAddr) -> bool {
         is_here(backend)
+    }
+
+    fn has_flows(&self, backend: SocketAddr) -> bool {
+        self.fence.is_some_and(|fence| fence.has_flows(backend))
     }
 
     fn since_byte(&self, backend: SocketAddr) -> Option<Duration> {

@@ -2,11 +2,10 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
-use lifeline_fence::{Detour, Helper, HelperReply, LIFETIME, Order};
+use lifeline_fence::{Helper, HelperReply, LEASE, Order, Targets};
 use lifeline_policy::Event;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -17,51 +16,39 @@ use crate::control::message::{FenceNews, Message, Outbox};
 use crate::status::HelperState;
 
 const RENEWAL: Duration = Duration::from_secs(1);
-/// With nothing to renew, an order only shows that the helper still answers.
-const IDLE: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Default, PartialEq)]
-pub(super) struct Wanted {
-    pub(super) dead: Vec<SocketAddr>,
-    pub(super) detour: Option<Detour>,
-}
 
 /// Returns when the helper has ended.
-pub(super) async fn run(helper: Helper, wanted: watch::Receiver<Wanted>, outbox: Outbox) {
+pub(super) async fn run(helper: Helper, wanted: watch::Receiver<Targets>, outbox: Outbox) {
     _ = converse(&helper, wanted, &outbox).await;
     tell(&outbox, HelperState::Gone);
 }
 
 async fn converse(
     helper: &Helper,
-    mut wanted: watch::Receiver<Wanted>,
+    mut wanted: watch::Receiver<Targets>,
     outbox: &Outbox,
 ) -> io::Result<Infallible> {
     let mut channel = BufReader::new(UnixStream::from_std(helper.channel()?)?);
     loop {
-        let now = wanted.borrow_and_update().clone();
-        let pause = if now == Wanted::default() {
-            IDLE
-        } else {
-            RENEWAL
-        };
+        let targets = wanted.borrow_and_update().clone();
+        let rejects = !targets.rejected.is_empty();
         let sent = Instant::now();
-        let order = Order::new(now.dead.clone(), now.detour);
-        pass_on(exchange(&mut channel, &order, outbox).await?, outbox);
+        let reply = exchange(&mut channel, &Order::new(targets), outbox).await?;
+        pass_on(reply, outbox);
 
         // After an upgrade the answers are one behind, since one to the last binary may have been
         // on its way. Otherwise the helper never speaks unasked, and only its end ends the wait.
         loop {
             tokio::select! {
-                _ = timeout_at(sent + pause, wanted.changed()) => break,
+                _ = timeout_at(sent + RENEWAL, wanted.changed()) => break,
                 _ = channel.fill_buf() => {}
             }
             pass_on(read_report(&mut channel).await?, outbox);
         }
         // One of the two processes was stopped. What was true before must not be acted on now.
-        if !now.dead.is_empty() && sent.elapsed() > LIFETIME {
+        if rejects && sent.elapsed() > LEASE {
             outbox.send(Message::Event(Event::FenceLapsed));
-            _ = wanted.wait_for(|wanted| wanted.dead.is_empty()).await;
+            _ = wanted.wait_for(|wanted| wanted.rejected.is_empty()).await;
         }
     }
 }
@@ -74,7 +61,7 @@ async fn exchange(
     let line = serde_json::to_string(order)? + "\n";
     channel.write_all(line.as_bytes()).await?;
     let mut answer = pin!(read_report(channel));
-    if let Ok(report) = timeout(LIFETIME, &mut answer).await {
+    if let Ok(report) = timeout(LEASE, &mut answer).await {
         return report;
     }
     tell(outbox, HelperState::Stalled);
@@ -89,10 +76,7 @@ async fn read_report(channel: &mut BufReader<UnixStream>) -> io::Result<HelperRe
 
 fn pass_on(report: HelperReply, outbox: &Outbox) {
     match report {
-        Ok(counts) => {
-            outbox.send(Message::Fence(FenceNews::Counted(counts)));
-            tell(outbox, HelperState::Working);
-        }
+        Ok(report) => outbox.send(Message::Fence(FenceNews::Report(report))),
         Err(fault) => tell(outbox, HelperState::Failed(fault)),
     }
 }

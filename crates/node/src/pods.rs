@@ -1,0 +1,73 @@
+//! The pods on this node, as far as `/proc` shows them to a process with no privilege.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
+
+use crate::owner::Owner;
+use crate::proc;
+
+/// The program of a pod's sandbox, which never connects.
+const SANDBOX: &str = "pause";
+/// The kubelet keeps a folder here for each pod.
+const POD_LOGS: &str = "/var/log/pods";
+
+/// Each network namespace but our own that has a program in it, with the first such.
+pub(crate) fn by_namespace() -> BTreeMap<u64, Owner> {
+    // Only a debugger may read the link `ns/net`. But each namespace has its own inode here.
+    let namespace_of = |pid: &str| Some(fs::metadata(format!("/proc/{pid}/net/tcp")).ok()?.ino());
+    let own = namespace_of("self");
+    let mut pods = BTreeMap::new();
+    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let name = name.to_string_lossy();
+        if let Ok(pid) = name.parse()
+            && let Some(namespace) = namespace_of(&name).filter(|&each| Some(each) != own)
+            && !pods.contains_key(&namespace)
+            && let Some(owner) = Owner::of_process(pid).filter(|owner| !owner.is(SANDBOX))
+        {
+            pods.insert(namespace, owner);
+        }
+    }
+    pods
+}
+
+/// Each address, after the best name that can be found for its holder: the pod's namespace and
+/// name, or else its first program.
+pub fn names_at(addresses: &[IpAddr]) -> Vec<String> {
+    let mut holders = BTreeMap::new();
+    for ip in addresses_beside("self") {
+        holders.insert(ip, "this host".to_owned());
+    }
+    for program in by_namespace().into_values() {
+        let pid = program.pid.unwrap_or_default().to_string();
+        for ip in addresses_beside(&pid) {
+            if addresses.contains(&ip) {
+                let name = || pod_name(&pid).unwrap_or_else(|| program.to_string());
+                holders.entry(ip).or_insert_with(name);
+            }
+        }
+    }
+    let name = |ip| match holders.get(ip) {
+        Some(holder) => format!("{holder} ({ip})"),
+        None => ip.to_string(),
+    };
+    addresses.iter().map(name).collect()
+}
+
+/// Those of the process's network namespace.
+fn addresses_beside(pid: &str) -> Vec<IpAddr> {
+    let read = |name| fs::read_to_string(format!("/proc/{pid}/net/{name}")).unwrap_or_default();
+    let mut addresses = proc::local_ipv4s(&read("fib_trie"));
+    addresses.extend(proc::local_ipv6s(&read("if_inet6")));
+    addresses
+}
+
+fn pod_name(pid: &str) -> Option<String> {
+    let mounts = fs::read(format!("/proc/{pid}/mountinfo")).ok()?;
+    let mounts = String::from_utf8_lossy(&mounts);
+    let uid = proc::pod_uid(&mounts)?;
+    let mut folders = fs::read_dir(POD_LOGS).ok()?.flatten();
+    folders.find_map(|folder| proc::pod_of_logs(folder.file_name().to_str()?, uid))
+}
