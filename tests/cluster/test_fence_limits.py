@@ -11,7 +11,8 @@ from pathlib import Path
 from rig.box import Box
 from rig.clients import PROXY, Watcher
 from rig.machine import BUSYBOX
-from rig.pods import SERVICE, Node, Pod, ruleset
+from rig.network import Namespace
+from rig.pods import MASQUERADE, SERVICE, Node, ruleset
 from rig.proxy import Proxy, read_status
 from rig.session import Session
 from rig.shell import LIFELINE, wait_for
@@ -171,12 +172,21 @@ def a_plugin_that_takes_pods_past_netfilter_is_named(cluster):
 
 
 def start_real_pod(box):
-    container = {"name": "main", "image": BUSYBOX, "command": ["/busybox", "sleep", "4242"]}
+    """The kubelet runs it, and the plugin `ptp` gives it an address. The test's clients join its network."""
+    box.run("sh", "-c", "mkdir -p /opt/cni && cp -rT /usr/lib/cni /opt/cni/bin")
+    addresses = {"type": "host-local", "subnet": "10.244.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}
+    plugins = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": addresses}]}
+    box.host.sysctl("net/ipv4/ip_forward", 1)
+    box.host.run("nft", "-f", "-", stdin=MASQUERADE)
+    box.write("/etc/cni/net.d/10-pods.conflist", json.dumps(plugins))
+    box.run("systemctl", "restart", "containerd")
+    container = {"name": "main", "image": BUSYBOX, "imagePullPolicy": "Never", "command": ["/busybox", "sleep", "4242"]}
     metadata = {"name": "web", "namespace": "shop"}
     manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}}
     box.write("/etc/kubernetes/manifests/web.yaml", json.dumps(manifest))
-    pid = wait_for("the pod", lambda: box.run("pgrep", "--full", "^/busybox sleep 4242"), 60).strip()
-    return Pod(box.host, existing=Path(f"/proc/{box.init}/root/proc/{pid}/ns/net"))
+    pid = wait_for("the pod", lambda: box.run("pgrep", "--full", "^/busybox sleep 4242"), 40).strip()
+    network, name = Path(f"/proc/{box.init}/root/proc/{pid}/ns/net"), f"pod-{box.name}"
+    return Namespace(name, "10.244.0.2", box.host.folder.with_name(name), network)
 
 
 def under_systemd_install_turns_it_on_and_uninstall_leaves_nothing(cluster):

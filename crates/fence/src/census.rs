@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use netlink_bindings::inet_diag::{ReqV2, Request, TcpState};
 use netlink_socket2::NetlinkSocket;
@@ -17,38 +17,65 @@ pub(crate) fn count(
     servers: &BTreeSet<SocketAddr>,
     own: Signature,
 ) -> io::Result<BTreeMap<SocketAddr, usize>> {
-    let own_ports = own_ports(servers, own)?;
+    let host = HostSockets::to(servers, own)?;
     let mut counts: BTreeMap<_, _> = servers.iter().map(|&server| (server, 0)).collect();
     flows::leading_to(servers, |flow| {
-        let is_own = flow.dialled == flow.server && own_ports.contains(&flow.client.port());
-        if flow.phase == Phase::Open && !is_own {
+        // Conntrack cannot tell a probe, and keeps one that met a dead master for minutes.
+        let may_be_own = flow.dialled == flow.server && host.addresses.contains(&flow.client.ip());
+        if flow.phase == Phase::Open && (!may_be_own || host.others.contains(&flow.client)) {
             *counts.entry(flow.server).or_default() += 1;
         }
     })?;
     Ok(counts)
 }
 
-/// The local ports of the probes and the relayed connections, of every proxy on this node.
-fn own_ports(servers: &BTreeSet<SocketAddr>, own: Signature) -> io::Result<BTreeSet<u16>> {
-    let mut socket = NetlinkSocket::new();
-    let mut ports = BTreeSet::new();
-    for (family, port) in flows::families_and_ports(servers) {
+/// The local ends of this host's sockets that are connected to the masters' ports.
+#[derive(Default)]
+struct HostSockets {
+    addresses: BTreeSet<IpAddr>,
+    /// Those that belong to no kube-lifeline.
+    others: BTreeSet<SocketAddr>,
+}
+
+impl HostSockets {
+    fn to(servers: &BTreeSet<SocketAddr>, own: Signature) -> io::Result<HostSockets> {
+        let mut found = HostSockets::default();
+        let mut socket = NetlinkSocket::new();
+        for port in BTreeSet::from_iter(servers.iter().map(SocketAddr::port)) {
+            found.add(libc::AF_INET, port, own, &mut socket)?;
+            // Java dials IPv4 from such sockets too. A kernel may lack them.
+            _ = found.add(libc::AF_INET6, port, own, &mut socket);
+        }
+        Ok(found)
+    }
+
+    fn add(
+        &mut self,
+        family: i32,
+        port: u16,
+        own: Signature,
+        socket: &mut NetlinkSocket,
+    ) -> io::Result<()> {
         let mut wanted = ReqV2 {
-            family,
+            family: family as u8,
             protocol: libc::IPPROTO_TCP as u8,
             ext: WITH_CLASS,
-            states: 1 << TcpState::Established as u32,
+            states: 1 << TcpState::Established as u32 | 1 << TcpState::SynSent as u32,
             ..ReqV2::new()
         };
         wanted.sockid.set_dport(port);
         let request = Request::new().op_tcp_diag_dump(&wanted);
         let mut replies = socket.request(&request)?;
         while let Some((found, details)) = replies.recv().transpose()? {
-            let class = details.get_class_id();
-            if class.is_ok_and(|class| class == own.priority) {
-                ports.insert(found.sockid.sport());
+            let ip = match found.sockid.src {
+                [a, b, c, d, ..] if family == libc::AF_INET => IpAddr::from([a, b, c, d]),
+                octets => IpAddr::from(octets).to_canonical(),
+            };
+            self.addresses.insert(ip);
+            if details.get_class_id().ok() != Some(own.priority) {
+                self.others.insert((ip, found.sockid.sport()).into());
             }
         }
+        Ok(())
     }
-    Ok(ports)
 }

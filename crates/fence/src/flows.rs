@@ -72,7 +72,7 @@ pub(crate) fn leading_to(
     Ok(())
 }
 
-pub(crate) fn families_and_ports(servers: &BTreeSet<SocketAddr>) -> BTreeSet<(u8, u16)> {
+fn families_and_ports(servers: &BTreeSet<SocketAddr>) -> BTreeSet<(u8, u16)> {
     let each = |server: &SocketAddr| (family_of(*server), server.port());
     servers.iter().map(each).collect()
 }

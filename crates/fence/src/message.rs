@@ -43,7 +43,7 @@ pub struct Targets {
     pub detour: Option<Detour>,
     /// A connection that would be detoured, but has sent its SYN to one of these, starts afresh.
     pub unreachable: Vec<SocketAddr>,
-    /// The flows that lead to these are counted.
+    /// The flows that lead to these are to be counted, once. That walks conntrack's whole table.
     pub counted: Vec<SocketAddr>,
     /// This fence could do no good now, so any other on the node may take over.
     pub yields: bool,

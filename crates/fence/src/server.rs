@@ -53,7 +53,8 @@ fn carry_out(slot: &mut Option<Fence>, order: &Order, own: Signature) -> HelperR
         Some(fence) => fence,
         None => Fence::open(own)?,
     };
-    let report = fence.follow(order).map_err(nftables)?;
+    let mut report = fence.follow(order).map_err(nftables)?;
+    report.flows = fence.worker.count(&order.targets.counted);
     *slot = Some(fence);
     Ok(report)
 }
@@ -88,13 +89,10 @@ impl Fence {
 
     fn follow(&mut self, order: &Order) -> io::Result<HelperReport> {
         let targets = &order.targets;
-        let mut report = HelperReport {
-            flows: self.worker.take_counts(),
-            ..HelperReport::default()
-        };
+        let mut report = HelperReport::default();
         if self.must_stand_by()? {
             self.table = None;
-            self.worker.plan(&Targets::default(), &targets.counted);
+            self.worker.follow(&Targets::default());
             report.stands_by = true;
             return Ok(report);
         }
@@ -116,7 +114,7 @@ impl Fence {
             if !targets.yields {
                 self.raw.renew_lease(table.lease_port());
             }
-            self.worker.plan(targets, &targets.counted);
+            self.worker.follow(targets);
         }
         Ok(report)
     }

@@ -19,10 +19,10 @@ use crate::nudge::Nudger;
 const NUDGE_ROUNDS: u32 = 4;
 /// A kernel answers only one nudge in half a second.
 const BETWEEN_NUDGES: Duration = Duration::from_millis(600);
-/// Flows are counted as often as a thousandth of a core allows, within these bounds.
-const REST_PER_COST: u32 = 1000;
-const SHORTEST_REST: Duration = Duration::from_secs(4);
-const LONGEST_REST: Duration = Duration::from_secs(60);
+/// However often it is asked for, counting takes at most a hundredth of a core.
+const REST_PER_COST: u32 = 100;
+/// The next order waits this long for a count. One that takes longer comes with a later report.
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
 /// Its thread ends when it is dropped.
 pub(crate) struct Worker {
@@ -73,19 +73,12 @@ impl Worker {
     }
 
     /// Starts the work that is due. `in_force` is what the table now acts on.
-    pub(crate) fn plan(&mut self, in_force: &Targets, counted: &[SocketAddr]) {
-        let now = Instant::now();
-        let mut job = Job {
-            nudge: self.nudges_due(in_force, now),
+    pub(crate) fn follow(&mut self, in_force: &Targets) {
+        let job = Job {
+            nudge: self.nudges_due(in_force, Instant::now()),
             redirect: self.redirects_due(in_force),
             count: BTreeSet::new(),
         };
-        if !job.nudge.is_empty() && self.next_count.is_some() {
-            // The count is about to change.
-            self.next_count = Some(now + BETWEEN_NUDGES);
-        } else if !counted.is_empty() && self.next_count.take_if(|due| *due <= now).is_some() {
-            job.count.extend(counted);
-        }
         if job != Job::default() {
             _ = self.jobs.send(job);
         }
@@ -119,11 +112,18 @@ impl Worker {
         new.map(|&backend| (detour.from, backend)).collect()
     }
 
-    /// The flows on each backend, if they have been counted since the last call.
-    pub(crate) fn take_counts(&mut self) -> Option<BTreeMap<SocketAddr, usize>> {
-        let census = self.results.try_recv().ok()?;
-        let rest = (census.cost * REST_PER_COST).clamp(SHORTEST_REST, LONGEST_REST);
-        self.next_count = Some(Instant::now() + rest);
+    /// Has the flows on `backends` counted, if it may. Gives any count that has ended.
+    pub(crate) fn count(&mut self, backends: &[SocketAddr]) -> Option<BTreeMap<SocketAddr, usize>> {
+        let mut wait = Duration::ZERO;
+        if !backends.is_empty() && self.next_count.is_some_and(|due| due <= Instant::now()) {
+            (self.next_count, wait) = (None, LONGEST_WAIT);
+            _ = self.jobs.send(Job {
+                count: backends.iter().copied().collect(),
+                ..Job::default()
+            });
+        }
+        let census = self.results.recv_timeout(wait).ok()?;
+        self.next_count = Some(Instant::now() + census.cost * REST_PER_COST);
         census.counts.ok()
     }
 }

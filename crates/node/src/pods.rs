@@ -10,8 +10,8 @@ use crate::proc;
 
 /// The program of a pod's sandbox, which never connects.
 const SANDBOX: &str = "pause";
-/// The kubelet keeps a folder here for each pod.
-const POD_LOGS: &str = "/var/log/pods";
+/// Each link here leads into a pod's folder of logs. Only root may list those folders themselves.
+const CONTAINER_LOGS: &str = "/var/log/containers";
 
 /// Each network namespace but our own that has a program in it, with the first such.
 pub(crate) fn by_namespace() -> BTreeMap<u64, Owner> {
@@ -68,6 +68,9 @@ fn pod_name(pid: &str) -> Option<String> {
     let mounts = fs::read(format!("/proc/{pid}/mountinfo")).ok()?;
     let mounts = String::from_utf8_lossy(&mounts);
     let uid = proc::pod_uid(&mounts)?;
-    let mut folders = fs::read_dir(POD_LOGS).ok()?.flatten();
-    folders.find_map(|folder| proc::pod_of_logs(folder.file_name().to_str()?, uid))
+    fs::read_dir(CONTAINER_LOGS).ok()?.find_map(|link| {
+        let log = fs::read_link(link.ok()?.path()).ok()?;
+        let mut folders = log.iter();
+        folders.find_map(|folder| proc::pod_of_logs(folder.to_str()?, uid))
+    })
 }

@@ -180,7 +180,7 @@ impl FencePolicy {
             // Where the cluster's list cannot be read, any backend may be on it.
             if backend.is_endpoint()
                 || endpoints.is_empty()
-                || (survey.gauges.has_flows(address) && !deadlines.has_come(since + NUDGES_TAKE))
+                || (!deadlines.has_come(since + NUDGES_TAKE) && survey.gauges.has_flows(address))
             {
                 orders.rejected_behind_service.push(address);
             }

@@ -20,7 +20,7 @@ pub trait Gauges {
     fn has_route(&self, backend: SocketAddr) -> bool;
     /// Whether the address is this node's own.
     fn is_here(&self, backend: SocketAddr) -> bool;
-    /// Whether flows that go past the relay lead to it, or may.
+    /// Whether flows that go past the relay lead to it, or may. Asking can cause a costly count.
     fn has_flows(&self, backend: SocketAddr) -> bool;
     /// Time since any connection had a byte from this backend.
     fn since_byte(&self, backend: SocketAddr) -> Option<Duration>;

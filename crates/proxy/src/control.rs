@@ -198,6 +198,9 @@ impl Control {
         };
         let deadline = self.pool.advance(self.clock.now(), &gauges, &mut actions);
         self.perform(actions).await;
+        if let Some(fence) = &self.fence {
+            fence.publish();
+        }
         self.clock.instant(deadline)
     }
 
@@ -244,6 +247,11 @@ impl Control {
                 self.apply_options();
             }
             Message::Report(reply) => _ = reply.send(self.status()),
+            Message::CountFlows(done) => {
+                if let Some(fence) = &mut self.fence {
+                    fence.count_flows(done);
+                }
+            }
             Message::HandOver(exec) => exec(self.carry()),
         }
     }

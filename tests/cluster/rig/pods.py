@@ -8,7 +8,6 @@ import struct
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
 from typing import Any, Self
 
 from .box import KUBE_PROXY_FLAGS
@@ -30,9 +29,8 @@ MASQUERADE = f"""table inet plugin {{ chain out {{ type nat hook postrouting pri
 class Pod(Namespace):
     """Behind a route, as with Calico, or on a `bridge`, as with Flannel."""
 
-    def __init__(self, node: Host, bridge: bool = False, existing: Path | None = None) -> None:
-        """`existing` is the network namespace of a real pod."""
-        super().__init__(f"pod-{node.name}", "10.244.0.2", node.folder.with_name(f"pod-{node.name}"), existing)
+    def __init__(self, node: Host, bridge: bool = False) -> None:
+        super().__init__(f"pod-{node.name}", "10.244.0.2", node.folder.with_name(f"pod-{node.name}"))
         gateway = "cni0" if bridge else "pod"
         outside = [f"link add pod up type veth peer name eth0 netns {self.namespace}"]
         outside += ["link add cni0 up type bridge", "link set pod master cni0"] if bridge else []

@@ -14,10 +14,7 @@ from .session import Session
 from .shell import wait_for
 
 PORT = 12379
-# The apiserver's connections are reset, and come back by way of the relay.
-RULES = f"""
-chain turn {{ type nat hook output priority -100; ip daddr 127.0.0.1 tcp dport 2379 redirect to :{PORT}; }}
-chain cut {{ type filter hook input priority 0; ip daddr 127.0.0.1 tcp dport 2379 reject with tcp reset; }}"""
+RULE = f"chain turn {{ type nat hook output priority -100; ip daddr 127.0.0.1 tcp dport 2379 redirect to :{PORT}; }}"
 
 
 class DelayingRelay(threading.Thread):
@@ -80,11 +77,14 @@ def relayed_etcd(master: Master) -> Iterator[DelayingRelay]:
     """It is as fast as ever until the relay's `delay` is set."""
     relay = DelayingRelay(master)
     relay.start()
-    try:
-        with with_rules(master.host, RULES):
+    with with_rules(master.host, RULE):
+        try:
+            # The apiserver's connections come back by way of the relay.
+            master.host.run("ss", "--kill", "src", "127.0.0.1", "sport", "=", "2379")
             wait_until_etcd_serves(master)
             yield relay
-    finally:
-        relay.done.set()
-        relay.join()
-        wait_until_etcd_serves(master)
+        finally:
+            # The apiserver hears of the end of its connections only while they are still translated.
+            relay.done.set()
+            relay.join()
+    wait_until_etcd_serves(master)

@@ -100,6 +100,9 @@ async fn respond(
     if !matches!(*request.method(), Method::GET | Method::HEAD) {
         return text(StatusCode::METHOD_NOT_ALLOWED, "this listener is read-only");
     }
+    if matches!(request.uri().path(), "/status" | "/metrics") {
+        handle.count_flows().await;
+    }
     // Even /livez asks the control loop, so that it fails if that loop is stuck.
     let Some(status) = handle.status().await else {
         return text(StatusCode::SERVICE_UNAVAILABLE, "stopping");

@@ -1,9 +1,10 @@
 //! Hands the policy's orders to the fence's helper, and keeps what `status` says of the fence.
 
+mod census;
 mod link;
 mod service;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -12,9 +13,10 @@ use crate::task::{self, Task};
 use lifeline_client::Credentials;
 use lifeline_fence::{Detour, Fault, Helper, HelperReport, Targets};
 use lifeline_policy::{Cause, FenceOrders, Rejection, Routes};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tracing::{info, warn};
 
+use self::census::FlowCounts;
 use self::service::ServiceFinder;
 use super::journal::Journal;
 use super::message::{FenceNews, Outbox};
@@ -28,8 +30,7 @@ pub(super) struct Fence {
     status: FenceStatus,
     orders: FenceOrders,
     backends: BTreeSet<SocketAddr>,
-    /// On each of those, as last counted.
-    flows: BTreeMap<SocketAddr, usize>,
+    flows: FlowCounts,
     /// Whether any backend is usable.
     has_home: bool,
     wanted: watch::Sender<Targets>,
@@ -124,7 +125,7 @@ impl Fence {
             status: FenceStatus::default(),
             orders: FenceOrders::default(),
             backends: BTreeSet::new(),
-            flows: BTreeMap::new(),
+            flows: FlowCounts::default(),
             has_home: false,
             wanted: watch::Sender::new(Targets {
                 yields: true,
@@ -163,16 +164,23 @@ impl Fence {
         self.is_working() || self.stands_by()
     }
 
-    /// A backend that has not been counted yet may have some.
+    /// Call [`Fence::publish`] afterwards, since this may call for a count.
     pub(super) fn has_flows(&self, backend: SocketAddr) -> bool {
-        self.is_counting() && self.flows_on(backend) != Some(0)
+        self.is_counting() && self.flows.has_flows(backend)
     }
 
     pub(super) fn flows_on(&self, backend: SocketAddr) -> Option<usize> {
         if !self.is_counting() {
             return None;
         }
-        self.flows.get(&backend).copied()
+        self.flows.last_on(backend)
+    }
+
+    pub(super) fn count_flows(&mut self, done: oneshot::Sender<()>) {
+        if self.is_counting() {
+            self.flows.refresh(done);
+            self.publish();
+        }
     }
 
     pub(super) fn follow_routes(&mut self, routes: &Routes) {
@@ -196,9 +204,7 @@ impl Fence {
 
     fn take_report(&mut self, report: HelperReport, journal: &Journal) {
         journal.freed(report.freed);
-        if let Some(flows) = report.flows {
-            self.flows = flows;
-        }
+        self.flows.record(report.flows);
         self.change(|status| {
             status.counts.reset += report.counts.reset;
             status.counts.detoured += report.counts.detoured;
@@ -272,12 +278,15 @@ impl Fence {
         self.publish();
     }
 
-    fn publish(&self) {
+    /// Tells the helper of any change.
+    pub(super) fn publish(&self) {
         let mut wanted = Targets {
-            counted: self.backends.iter().copied().collect(),
             yields: true,
             ..Targets::default()
         };
+        if self.flows.is_wanted() {
+            wanted.counted.extend(&self.backends);
+        }
         if self.mode == CutMode::Enforce {
             let (orders, service) = (&self.orders, self.status.service.address);
             wanted.rejected = orders.rejected.iter().map(|each| each.backend).collect();

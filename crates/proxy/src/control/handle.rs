@@ -26,6 +26,8 @@ const CLIENT_KEEPALIVE: Keepalive = Keepalive {
     count: 8,
 };
 
+const LONGEST_COUNT: Duration = Duration::from_millis(200);
+
 #[derive(Clone)]
 pub struct Handle {
     pub(super) outbox: Outbox,
@@ -45,6 +47,13 @@ impl Handle {
 
     pub fn configure(&self, options: Options) {
         self.outbox.send(Message::Configure(options.into()));
+    }
+
+    /// Brings the next status's counts of flows up to date, unless that takes too long.
+    pub async fn count_flows(&self) {
+        let (done, counted) = oneshot::channel();
+        self.outbox.send(Message::CountFlows(done));
+        _ = tokio::time::timeout(LONGEST_COUNT, counted).await;
     }
 
     /// `None` if the control loop has ended.

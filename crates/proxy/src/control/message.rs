@@ -15,6 +15,8 @@ pub(super) enum Message {
     Fence(FenceNews),
     Configure(Box<Options>),
     Report(oneshot::Sender<Status>),
+    /// The sender is dropped when that is done.
+    CountFlows(oneshot::Sender<()>),
     /// It is called at once, so nothing on this thread moves in between.
     HandOver(Box<dyn FnOnce(Carried)>),
 }
