@@ -13,7 +13,7 @@ from rig.pods import Node, generation
 from rig.session import Session
 from rig.shell import wait_for
 from rig.slow_etcd import relayed_etcd
-from rig.twins import leader_on, pods_on, twins
+from rig.twins import leader_on, pods_on, still_leads, twins
 
 
 def a_master_that_is_silent_again_and_again_cuts_no_pod_and_stays_avoided(cluster):
@@ -175,8 +175,11 @@ def test_no_new_connection_fails_while_a_master_stops_and_comes_back_at(cluster,
     victim = cluster.masters[-1]
     cluster.lead_etcd_elsewhere(victim)
     with twins(cluster) as nodes, ExitStack() as stack:
+        victim.apiserver.send(signal.SIGTERM)
+        # Until kube-proxy or a probe has seen the stop, a connection may meet it on either node.
+        wait_for("a detour", lambda: nodes[0].fence()["detour"], every=0.02)
         visitors = [stack.enter_context(Newcomers(cluster, each.pod, each.by_service, every=0.05)) for each in nodes]
-        victim.apiserver.stop(signal.SIGTERM)
+        victim.apiserver.process.wait(100)
         time.sleep(away)
         if is_the_same:
             victim.start_apiserver()
@@ -188,12 +191,9 @@ def test_no_new_connection_fails_while_a_master_stops_and_comes_back_at(cluster,
             cluster.add_master()
             cluster.publish()
         time.sleep(15)
-        stack.close()
-        reset = nodes[0].metric("fence_flows_reset_total")
     fenced, control = (f"{len(each.failures)} of {each.opened}" for each in visitors)
     figure.note(f"a master away for {away} s: {fenced} new connections fail, and {control} with no fence")
-    # Until a probe or kube-proxy has seen the stop, a connection may meet it on either node.
-    assert len(visitors[0].failures) <= len(visitors[1].failures) + 3, (visitors[0].failures, reset)
+    assert visitors[0].took and not visitors[0].failures
 
 
 @pytest.mark.by_hand
@@ -241,7 +241,7 @@ def test_a_real_scheduler_keeps_its_lease_20_times_of_20(cluster, figure):
                 time.sleep(2 + trial / 10)
                 with stopped(victim.apiserver) if trial % 2 else cluster.network.black_hole(victim.host):
                     time.sleep(14)
-                    kept += leader.is_running()
-                    kept_without += unfenced.is_running()
+                    kept += still_leads(leader)
+                    kept_without += still_leads(unfenced)
     figure.note(f"kube-scheduler kept its lease {kept} times of 20, and {kept_without} with no fence")
     assert kept == 20 and kept_without < 10

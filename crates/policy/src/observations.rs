@@ -76,7 +76,7 @@ pub(crate) struct Kernel {
 pub(crate) struct Outage {
     /// The first suspicion.
     pub(crate) since: Time,
-    /// The same, unless the kernel has answered after that.
+    /// Since when it has been silent without a break, while another master was not.
     pub(crate) silent_since: Time,
     /// When the last burst ended.
     pub(crate) confirmed: Time,

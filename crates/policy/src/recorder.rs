@@ -108,12 +108,8 @@ impl Recorder {
 
     fn outage(&mut self, outage: Outage, now: Time) {
         self.unqueued_trouble(outage.since, now);
-        let first = self.seen.kernel.outage.unwrap_or(outage);
-        self.seen.kernel.outage = Some(Outage {
-            since: first.since,
-            silent_since: first.silent_since,
-            ..outage
-        });
+        let since = self.seen.kernel.outage.unwrap_or(outage).since;
+        self.seen.kernel.outage = Some(Outage { since, ..outage });
         self.seen.kernel.last_outage = Some(now);
         // The monitor closes it, since its next retransmission can be far off.
         if self.seen.can_ping() {

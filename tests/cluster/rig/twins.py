@@ -61,7 +61,7 @@ def pods_on(node: Node, victim: Master, every: float = 0.2) -> Iterator[Tally]:
 
 @contextmanager
 def leader_on(node: Node, master: Master) -> Iterator[Daemon]:
-    """A real kube-scheduler in the pod, which holds a lease through the Service. It exits when it loses that."""
+    """A real kube-scheduler in the pod, which holds a lease through the Service."""
     pki, name = node.cluster.pki, f"scheduler-{node.host.name}-{time.monotonic_ns()}"
     kubeconfig = node.pod.folder / "scheduler.conf"
     kubeconfig.write_text(pki.kubeconfig(pki.admin, "{}:{}".format(*node.service), API_NAME))
@@ -72,3 +72,8 @@ def leader_on(node: Node, master: Master) -> Iterator[Daemon]:
             stack.callback(scheduler.stop)
             wait_for("a leader", lambda: "successfully acquired" in scheduler.log.read_text(), 60)
         yield scheduler
+
+
+def still_leads(scheduler: Daemon) -> bool:
+    """One that has lost its lease runs on for a while, as it tries to give that up."""
+    return scheduler.is_running() and "failed to renew lease" not in scheduler.log.read_text()

@@ -117,11 +117,13 @@ impl Monitor {
         if seen.can_ping() {
             agenda.push(Action::Disconnect(backend));
         }
-        // What was suspect may have been left over from an earlier outage, or be one dead flow.
-        let silent_since = if seen.kernel.last_answer > Some(burst.suspected) {
-            burst.burst_began
-        } else {
-            burst.suspected
+        let silent_since = match outage {
+            // The fault may be this node's link, after which the masters come back one by one.
+            _ if burst.witness.is_none() => now,
+            Some(outage) => outage.silent_since,
+            // What was suspect was left over from an earlier outage, or is one dead flow.
+            None if seen.kernel.last_answer > Some(burst.suspected) => burst.burst_began,
+            None => burst.suspected,
         };
         let outage = Outage {
             since: burst.suspected,

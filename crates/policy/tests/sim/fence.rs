@@ -479,6 +479,20 @@ fn turning_the_fence_off_lifts_it() {
 }
 
 #[test]
+fn a_master_that_is_still_silent_when_the_link_returns_gets_its_time_afresh() {
+    for seed in 0..30 {
+        let mut world = World::fenced(seed, &[]);
+        world.set_link_down(true);
+        world.run(secs(10) + ms(seed * 30));
+        world.set(0, Fault::BlackHole);
+        world.set_link_down(false);
+        world.run(ms(2500));
+        assert_eq!(world.ever_rejected(), [], "seed {seed}");
+        world.within(secs(3), |world| world.rejected() == [0]);
+    }
+}
+
+#[test]
 fn no_outage_of_the_link_and_no_slow_link_rejects_a_master() {
     for seed in 0..60 {
         let mut world = World::fenced(seed, &[]);
