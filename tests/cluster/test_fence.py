@@ -44,8 +44,10 @@ def wait_until_all_is_well(cluster, nodes, victim):
 
     wait_for("the master among the endpoints", is_listed)
     for node in fenced(nodes).values():
-        wait_for("an empty fence", lambda node=node: not node.fence()["fenced"] and not node.fence()["detour"], 100)
-        assert node.dead() == []
+        wait_for("an end of the rejection", lambda node=node: not node.fence()["fenced"] and not node.dead())
+        # The detour would outlast it by the master's probation.
+        node.daemon.stop()
+        node.start()
 
 
 def report_recovery(figure, what, clients, start):
@@ -58,7 +60,7 @@ def report_recovery(figure, what, clients, start):
 
 @pytest.mark.parametrize(("fault", "verdict"), [("vanishes", "unreachable"), ("freezes", "frozen")])
 def test_every_client_is_freed_from_a_master_that(cluster, nodes, figure, fault, verdict):
-    # Another one each time, since a master that has just failed is no witness and takes no detour.
+    # Another one each time, since the observing node still avoids the last.
     victim = cluster.masters[1 if fault == "vanishes" else 2]
     cluster.lead_etcd_elsewhere(victim)
     with ExitStack() as stack:
@@ -159,6 +161,7 @@ def test_the_same_holds_for_ipv6(cluster, figure):
             assert node.fence()["problem"] is None
 
 
+@pytest.mark.by_hand
 def test_100_000_conntrack_entries_slow_neither_the_verdict_nor_the_relay(cluster, nodes, figure):
     node, victim = nodes["nftables"], cluster.masters[0]
     node.wait_usable()

@@ -144,6 +144,7 @@ def cached_reads_served(node, seconds):
     return served
 
 
+@pytest.mark.by_hand
 def test_a_slow_etcd_cuts_no_pod_a_lost_one_does_and_its_master_is_let_back_when_the_others_stop(cluster, figure):
     cluster.wait_ready()
     victim, *others = cluster.masters

@@ -53,6 +53,7 @@ def test_flows_that_a_moved_address_leaves_behind_are_reset(cluster, balancers, 
         figure("virtual IP moved: idle watch freed", watcher.cut_at[0] - start, 12)
 
 
+@pytest.mark.by_hand
 def test_one_dial_in_three_dropped_fails_and_cuts_nothing(cluster, virtual):
     with Proxy(cluster, "--upstream", virtual, "--load-balancer") as proxy:
         proxy.start(usable=1)

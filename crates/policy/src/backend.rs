@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::assess::Assessment;
-use crate::connections::BehindFence;
 use crate::failure::ConnectFailure;
 use crate::membership::Member;
 use crate::observations::Observations;
@@ -32,6 +31,15 @@ pub(crate) struct Backend<'a> {
     pub(crate) is_near: bool,
     /// Whether a client has just failed here, and the handshake that settles it is on its way.
     pub(crate) has_failed_a_client: bool,
+}
+
+/// Of the clients that reach a backend past the relay.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum BehindFence {
+    /// It may have some, which a verdict would free.
+    Watched,
+    /// They are kept from it until it recovers.
+    Rejected,
 }
 
 /// One backend, for display.

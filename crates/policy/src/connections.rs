@@ -12,6 +12,7 @@ use self::drain::Drain;
 use self::writes::WriteWatch;
 pub(crate) use self::writes::{FIRST_LOOK, WriteFinding, WriteLimits};
 use crate::action::Manner;
+use crate::backend::BehindFence;
 use crate::event::ConnectionId;
 use crate::evictions::Eviction;
 use crate::gauges::SocketState;
@@ -33,15 +34,6 @@ impl Connection {
         let drain = self.drain.map(|drain| drain.next_check);
         watch.into_iter().chain(drain).min()
     }
-}
-
-/// Of the clients that reach a backend past the relay.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum BehindFence {
-    /// It may have some, which a verdict would free.
-    Watched,
-    /// They are kept from it until it recovers.
-    Rejected,
 }
 
 #[derive(Debug, Default)]

@@ -3,8 +3,7 @@
 use crate::assess::{
     BLOCKED_FOR, EOF_TAKES, READ_HANGS_FOR, counts_against_one, eofs_to_be_frozen, frozen_after,
 };
-use crate::backend::Backend;
-use crate::connections::BehindFence;
+use crate::backend::{Backend, BehindFence};
 use crate::event::ProbeCredentials;
 use crate::evictions::{needs_witness, witness_mark};
 use crate::observations::{Delivery, LATE};

@@ -2,8 +2,9 @@
 
 use super::{Monitor, is_unanswered, observations};
 use crate::action::{Action, Agenda};
+use crate::backend::BehindFence;
 use crate::budget::Hint;
-use crate::connections::{BehindFence, Connections};
+use crate::connections::Connections;
 use crate::gauges::{Gauges, SocketState};
 use crate::loss::SYNS_IN_A_TEST;
 use crate::observations::Outage;
