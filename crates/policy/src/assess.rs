@@ -21,6 +21,12 @@ const READ_QUEUED_FOR: Duration = ms(3500);
 const SLOW_FAILURE: Duration = secs(2);
 /// An apiserver without etcd takes 4 s to say so.
 const FAILURE_TAKES: Duration = secs(5);
+/// `/readyz` waits for etcd twice, so an etcd that takes 2 s holds it for 4. This much of its wait
+/// is no stall.
+const SLOW_ETCD_ALLOWANCE: Duration = ms(1500);
+/// On a lossy path, a silence may begin with an answer that was sent and lost. This much of it is
+/// no stall.
+const LOST_ANSWER_ALLOWANCE: Duration = ms(1500);
 /// Long enough for a new connection's `/readyz` to be answered even by an apiserver without etcd.
 pub(crate) const BLOCKED_FOR: Duration = secs(6);
 /// Credentials that expire or are replaced do so on all backends within this time.
@@ -118,7 +124,7 @@ impl Inputs<'_> {
     fn frozen(
         &self,
         silence: Silence,
-        quiet_since: Time,
+        stalled_since: Time,
         deadlines: &mut Deadlines,
     ) -> Option<Assessment> {
         let last_seen = silence.last_seen?;
@@ -129,7 +135,7 @@ impl Inputs<'_> {
             last_seen,
             ..self.found(Verdict::Frozen, Evidence::ProcessSilent, silence.sent)
         };
-        Some(frozen.stalled(quiet_since, last_seen))
+        Some(frozen.stalled(stalled_since, last_seen))
     }
 
     /// The stall that a read shows, if one hangs.
@@ -209,7 +215,11 @@ fn process(inputs: Inputs<'_>, deadlines: &mut Deadlines) -> Option<Assessment> 
             return None;
         }
     }
-    inputs.frozen(own.process.silence?, quiet_since, deadlines)
+    let mut stalled_since = quiet_since;
+    if own.loss.is_lossy() {
+        stalled_since = stalled_since + LOST_ANSWER_ALLOWANCE;
+    }
+    inputs.frozen(own.process.silence?, stalled_since, deadlines)
 }
 
 /// The process accepts connections, and serves no request.
@@ -225,7 +235,7 @@ fn requests(inputs: Inputs<'_>, deadlines: &mut Deadlines) -> Option<Assessment>
     if !deadlines.has_come(quiet_since + wait) || !own.loss.is_ruled_out(silence.arrived) {
         return None;
     }
-    inputs.frozen(silence, quiet_since, deadlines)
+    inputs.frozen(silence, quiet_since + SLOW_ETCD_ALLOWANCE, deadlines)
 }
 
 fn before_upgrade(inputs: Inputs<'_>, deadlines: &mut Deadlines) -> Option<Assessment> {

@@ -212,7 +212,7 @@ pub(crate) struct NewConnections {
     pub(crate) opening_since: Option<Time>,
     /// Whether the last kept connection was ended by the backend, and none has opened since.
     pub(crate) was_closed_by_backend: bool,
-    /// Whether the credentials have changed since one was last tried.
+    /// Whether the credentials have changed, or been accepted again, since one was last tried.
     pub(crate) is_outdated: bool,
     /// Whether the kept connection has the credentials of before the last change.
     pub(crate) has_old_credentials: bool,

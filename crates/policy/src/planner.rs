@@ -26,6 +26,7 @@ const BESIDE_PINGS: Duration = ms(3400);
 const BESIDE_PINGS_FOR_PODS: Duration = ms(2700);
 /// Often enough to catch a flap, without the whole fleet leaning on an apiserver that just started.
 const ON_PROBATION: Duration = ms(2500);
+const WHILE_DRAINING: Duration = ms(2500);
 const BAD: Duration = secs(9);
 const IDLE: Duration = secs(15);
 const BETWEEN_EOF_PROBES: Duration = secs(10);
@@ -329,8 +330,13 @@ impl Planner<'_> {
         if reads.in_flight.is_some() {
             return None;
         }
-        let is_queue_full = backend.assessment.verdict == Verdict::QueueFull;
-        Some(reads.last_sent? + if is_queue_full { BAD } else { WATCHFUL })
+        let pause = match backend.assessment.verdict {
+            // A drain must end soon after the queue has room again.
+            Verdict::QueueFull if backend.has_relayed_clients => WHILE_DRAINING,
+            Verdict::QueueFull => BAD,
+            _ => WATCHFUL,
+        };
+        Some(reads.last_sent? + pause)
     }
 
     fn read_as_witness(&self, suspect: &Backend<'_>) -> Option<Time> {

@@ -192,6 +192,10 @@ impl Recorder {
             return self.readyz_trouble(sent, now);
         };
 
+        // After a 401 the kept connection speaks HTTP/1.1. A new one brings PINGs and reads back.
+        let was_denied = readyz.status.is_some_and(|run| run.status == 401);
+        seen.new_connections.is_outdated |= was_denied && status != 401;
+
         let first = match readyz.status {
             Some(run) if run.status == status => run.first,
             _ => sent,

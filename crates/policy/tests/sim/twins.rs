@@ -139,7 +139,7 @@ fn harmless_trouble(rng: &mut Rng) -> Vec<Step> {
     }
 }
 
-fn no_pod_fares_worse(seeds: std::ops::Range<u64>) {
+fn no_pod_fares_worse(seeds: impl Iterator<Item = u64>) {
     let (mut waited, mut waited_without) = (Duration::ZERO, Duration::ZERO);
     for seed in seeds {
         let mut rng = Rng::with_seed(seed);
@@ -172,7 +172,9 @@ fn no_pod_fares_worse(seeds: std::ops::Range<u64>) {
 
 #[test]
 fn where_trouble_passes_within_3_s_or_is_the_nodes_alone_no_pod_fares_worse() {
-    no_pod_fares_worse(0..120);
+    // A slow etcd soon after a 401, and three brief faults that follow a lost answer.
+    let rare = [1215, 1278, 1663, 1732];
+    no_pod_fares_worse((0..120).chain(rare));
 }
 
 /// One fault that stays for a minute, or a restart.
