@@ -177,8 +177,8 @@ def test_no_new_connection_fails_while_a_master_stops_and_comes_back_at(cluster,
     cluster.lead_etcd_elsewhere(victim)
     with twins(cluster) as nodes, ExitStack() as stack:
         victim.apiserver.send(signal.SIGTERM)
-        # Until kube-proxy or a probe has seen the stop, a connection may meet it on either node.
-        wait_for("a detour", lambda: nodes[0].fence()["detour"], every=0.02)
+        # Until the detour or kube-proxy's change is in the kernel, a connection may meet the stop on either node.
+        wait_for("a detour", lambda: nodes[0].elements("detoured4"), every=0.02)
         visitors = [stack.enter_context(Newcomers(cluster, each.pod, each.by_service, every=0.05)) for each in nodes]
         victim.apiserver.process.wait(100)
         time.sleep(away)
