@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from data_path import LOAD, load
 from report import NEVER, Samples
-from rig.clients import Newcomers
+from rig.clients import Newcomers, Writer
 from rig.cluster import Cluster, Master, stopped
 from rig.pods import Node
 from rig.shell import wait_for
@@ -32,6 +32,8 @@ def trial(
     samples: Samples,
     row: str,
     fault: Callable[[Master], AbstractContextManager[None]],
+    *,
+    writer_on_relay: bool = False,
 ) -> None:
     victim = random.choice(cluster.masters)
     cluster.wait_ready()
@@ -42,6 +44,8 @@ def trial(
     nodes[FENCED].start()
     with ExitStack() as stack:
         held = {kind: stack.enter_context(node.clients_on(victim, *PLACES)) for kind, node in nodes.items()}
+        if writer_on_relay:
+            stack.enter_context(Writer(cluster, nodes[FENCED].host).settle(victim.ip))
         # A random phase against the probes.
         time.sleep(random.uniform(1, 3))
         with fault(victim):
@@ -70,6 +74,9 @@ def failover(cluster: Cluster, rounds: int) -> str:
             trial(cluster, nodes, samples, "Master vanishes", lambda master: cluster.network.black_hole(master.host))
             trial(cluster, nodes, samples, "apiserver frozen", lambda master: stopped(master.apiserver))
             trial(cluster, nodes, samples, "One apiserver loses etcd", Master.without_etcd)
+            trial(cluster, nodes, samples, "The same, with a relayed writer", Master.without_etcd, writer_on_relay=True)
+    # An apiserver that has lost etcd can find one of its connections dead for this long, and fail the next part.
+    time.sleep(20)
     return samples.table(KINDS)
 
 
