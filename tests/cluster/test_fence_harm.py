@@ -2,7 +2,7 @@
 
 import signal
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from rig.clients import Newcomers, Watcher
@@ -80,13 +80,35 @@ def a_load_balancer_that_the_endpoints_list_is_never_rejected(cluster):
             assert (node.fence()["fenced"], node.fence()["detour"], watcher.cut_at) == ([], None, [])
 
 
-def an_unlisted_master_is_watched_while_it_has_flows(cluster, figure, retire_after, wait):
-    guest = Master(cluster, cluster.network.host("leaving"), cluster.pki)
+@contextmanager
+def master_that_is_no_endpoint(cluster):
+    """Gives it, and a name that lists it beside the others."""
+    guest = Master(cluster, cluster.network.host("guest"), cluster.pki)
     guest.start_as_guest()
-    with ExitStack() as stack:
-        stack.callback(guest.apiserver.stop)
+    try:
         name = f"{guest.host.name}.{API_NAME}"
         cluster.network.publish(name, [master.ip for master in [*cluster.masters, guest]])
+        yield guest, name
+    finally:
+        guest.apiserver.stop()
+
+
+def a_pod_that_reaches_a_master_before_the_list_names_it_is_freed_whatever_status_has_counted(cluster, figure):
+    with master_that_is_no_endpoint(cluster) as (guest, name), Node(cluster, "--upstream", name) as node:
+        node.start(usable=4)
+        with node.service_leading_to(guest):
+            # A report uses a count for 2 s.
+            time.sleep(2)
+            assert node.metric(f'backend_flows{{backend="{guest.ip}:6443"}}') == 0
+            watcher = Watcher(cluster, node.pod, node.by_service).settle(guest.ip)
+        with watcher, cluster.network.black_hole(guest.host):
+            start = time.monotonic()
+            freed = wait_for("a free watch", lambda: watcher.cut_at)[0]
+            figure("fence, a master vanishes before it is listed: idle watch freed", freed - start, 4.5)
+
+
+def an_unlisted_master_is_watched_while_it_has_flows(cluster, figure, retire_after, wait):
+    with master_that_is_no_endpoint(cluster) as (guest, name):
         with Node(cluster, "--upstream", name) as used, Node(cluster, "--upstream", name) as unused:
             for node in (used, unused):
                 (config := node.host.folder / "config.yaml").write_text(f"timings: {{retire-after: {retire_after}}}")
@@ -125,6 +147,10 @@ SIDE_BY_SIDE = [
     a_load_balancer_that_the_endpoints_list_is_never_rejected,
     a_master_that_has_left_every_list_is_watched_while_it_has_flows,
     pytest.param(so_it_is_80_s_later_on_the_defaults, marks=pytest.mark.by_hand),
+    pytest.param(
+        a_pod_that_reaches_a_master_before_the_list_names_it_is_freed_whatever_status_has_counted,
+        marks=pytest.mark.by_hand,
+    ),
 ]
 
 

@@ -25,6 +25,8 @@ use crate::verdict::Verdict;
 
 /// By then a rejected backend's idle clients have had their nudges.
 const NUDGES_TAKE: Duration = secs(5);
+/// A retired backend has had no new client for much longer than this.
+const RECOUNT_RETIRED: Duration = secs(10);
 /// Long enough for a backend that has recovered to answer a probe.
 const AFTER_A_LAPSE: Duration = ms(1500);
 
@@ -176,10 +178,13 @@ impl FencePolicy {
             let Some(&Stage::Rejected { since, .. }) = self.stages.get(&address) else {
                 continue;
             };
+            // kube-proxy can know an endpoint that the list did not have at its last reading. So a
+            // count from before the rejection may have missed its clients.
+            let has_flows = || survey.gauges.has_flows(address, survey.now - since);
             // Where the cluster's list cannot be read, any backend may be on it.
             if backend.is_endpoint()
                 || endpoints.is_empty()
-                || (!deadlines.has_come(since + NUDGES_TAKE) && survey.gauges.has_flows(address))
+                || (!deadlines.has_come(since + NUDGES_TAKE) && has_flows())
             {
                 orders.rejected_behind_service.push(address);
             }
@@ -231,7 +236,7 @@ fn may_have_pods(backend: &Backend<'_>, survey: &Survey<'_>) -> bool {
     if backend.assessment.verdict == Verdict::Unroutable {
         return false;
     }
-    !backend.is_retired() || survey.gauges.has_flows(backend.address())
+    !backend.is_retired() || survey.gauges.has_flows(backend.address(), RECOUNT_RETIRED)
 }
 
 /// Whether the fault has gone on for so long that a pod is better off cut than waiting.

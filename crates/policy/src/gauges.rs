@@ -20,8 +20,9 @@ pub trait Gauges {
     fn has_route(&self, backend: SocketAddr) -> bool;
     /// Whether the address is this node's own.
     fn is_here(&self, backend: SocketAddr) -> bool;
-    /// Whether flows that go past the relay lead to it, or may. Asking can cause a costly count.
-    fn has_flows(&self, backend: SocketAddr) -> bool;
+    /// Whether flows that go past the relay lead to it, or may. Only a count that is younger than
+    /// `max_age` rules that out. If there is none, asking causes one, which is costly.
+    fn has_flows(&self, backend: SocketAddr, max_age: Duration) -> bool;
     /// Time since any connection had a byte from this backend.
     fn since_byte(&self, backend: SocketAddr) -> Option<Duration>;
 }

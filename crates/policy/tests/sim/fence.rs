@@ -261,6 +261,19 @@ fn an_unlisted_master_is_watched_for_as_long_as_it_has_flows() {
 }
 
 #[test]
+fn pods_that_reach_a_master_before_the_list_names_it_are_freed_whatever_was_counted_before() {
+    let mut world = World::new(1);
+    world.endpoints = vec![1, 2];
+    let mut world = world.with_node(settings(), &[]);
+    world.counted_none = Some(world.now);
+    world.flows.insert(0);
+    world.set(0, Fault::BlackHole);
+    world.within(ms(4100), |world| {
+        world.nodes[0].fence.rejected_behind_service == [address(0)]
+    });
+}
+
+#[test]
 fn dead_addresses_in_the_name_slow_nothing_down_and_keep_no_detour() {
     let mut world = World::new(1);
     while world.add_master() < 60 {}

@@ -111,6 +111,7 @@ struct Readings<'a> {
     masters: &'a [Master],
     local: Option<usize>,
     flows: &'a BTreeSet<usize>,
+    counted_none: Option<Time>,
     now: Time,
     round_trip: Duration,
 }
@@ -171,8 +172,9 @@ impl Gauges for Readings<'_> {
         self.local == Some(master_at(backend))
     }
 
-    fn has_flows(&self, backend: SocketAddr) -> bool {
-        self.flows.contains(&master_at(backend))
+    fn has_flows(&self, backend: SocketAddr, max_age: Duration) -> bool {
+        let is_ruled_out = self.counted_none.is_some_and(|at| self.now - at < max_age);
+        !is_ruled_out && self.flows.contains(&master_at(backend))
     }
 
     fn since_byte(&self, backend: SocketAddr) -> Option<Duration> {
@@ -246,6 +248,7 @@ impl World {
             masters: &self.masters,
             local: self.local,
             flows: &self.flows,
+            counted_none: self.counted_none,
             now: self.now,
             round_trip: self.round_trip + self.jitter / 2,
         };

@@ -80,6 +80,8 @@ pub(crate) struct World {
     pub(crate) local: Option<usize>,
     /// The masters to which pods are connected.
     pub(crate) flows: BTreeSet<usize>,
+    /// When a count last found no flow at all, as one for `status` may.
+    pub(crate) counted_none: Option<Time>,
 
     pub(crate) cuts: Vec<(Time, Cut)>,
     /// Each change of any node's fence.
@@ -120,6 +122,7 @@ impl World {
             endpoints: Vec::new(),
             local: None,
             flows: BTreeSet::new(),
+            counted_none: None,
             cuts: Vec::new(),
             fence_orders: Vec::new(),
             refused: 0,

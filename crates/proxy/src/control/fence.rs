@@ -7,7 +7,7 @@ mod service;
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::task::{self, Task};
 use lifeline_client::Credentials;
@@ -165,8 +165,8 @@ impl Fence {
     }
 
     /// Call [`Fence::publish`] afterwards, since this may call for a count.
-    pub(super) fn has_flows(&self, backend: SocketAddr) -> bool {
-        self.is_counting() && self.flows.has_flows(backend)
+    pub(super) fn has_flows(&self, backend: SocketAddr, max_age: Duration) -> bool {
+        self.is_counting() && self.flows.has_flows(backend, max_age)
     }
 
     pub(super) fn flows_on(&self, backend: SocketAddr) -> Option<usize> {

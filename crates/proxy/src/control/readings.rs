@@ -48,8 +48,9 @@ impl Gauges for Readings<'_> {
         is_here(backend)
     }
 
-    fn has_flows(&self, backend: SocketAddr) -> bool {
-        self.fence.is_some_and(|fence| fence.has_flows(backend))
+    fn has_flows(&self, backend: SocketAddr, max_age: Duration) -> bool {
+        self.fence
+            .is_some_and(|fence| fence.has_flows(backend, max_age))
     }
 
     fn since_byte(&self, backend: SocketAddr) -> Option<Duration> {

@@ -9,8 +9,6 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 const FRESH_FOR_A_REPORT: Duration = Duration::from_secs(2);
-/// The policy asks about a backend that has had no new client for much longer.
-const FRESH_FOR_THE_POLICY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct FlowCounts {
@@ -35,9 +33,9 @@ impl FlowCounts {
     }
 
     /// It is taken to have some until a fresh count finds none.
-    pub(super) fn has_flows(&self, backend: SocketAddr) -> bool {
+    pub(super) fn has_flows(&self, backend: SocketAddr, max_age: Duration) -> bool {
         let count = self.last_on(backend);
-        if count.is_none() || !self.is_within(FRESH_FOR_THE_POLICY) {
+        if count.is_none() || !self.is_within(max_age) {
             self.is_wanted.set(true);
             return true;
         }
