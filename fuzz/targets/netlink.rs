@@ -1,4 +1,4 @@
-//! The kernel's replies about sockets, conntrack and nftables. Each parser gets the same bytes.
+//! The kernel's replies about sockets, links, conntrack and nftables. Each parser gets the same bytes.
 #![no_main]
 #![expect(
     dead_code,
@@ -6,17 +6,27 @@
     reason = "the included files also ask the kernel"
 )]
 
+#[path = "../../crates/fence/src/attribute.rs"]
+mod attribute;
+#[path = "../../crates/fence/src/client.rs"]
+mod client;
 #[path = "../../crates/fence/src/counters.rs"]
 mod counters;
 #[path = "../../crates/fence/src/elements.rs"]
 mod elements;
 #[path = "../../crates/fence/src/flows.rs"]
 mod flows;
+#[path = "../../crates/fence/src/survey/links.rs"]
+mod links;
 #[path = "../../crates/node/src/sock_diag.rs"]
 mod sock_diag;
+#[path = "../../crates/fence/src/sockopt.rs"]
+mod sockopt;
 
 use netlink_bindings::conntrack::ConntrackAttrs;
 use netlink_bindings::nftables::{RuleAttrs, SetelemListAttrs};
+use netlink_bindings::rt_addr::OpGetaddrDump;
+use netlink_bindings::rt_link::OpGetlinkDump;
 
 /// Of netlink's header and `inet_diag_msg`.
 const SHORTEST_SOCKET: usize = 16 + 72;
@@ -38,4 +48,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
     }
     _ = counters::packets(&RuleAttrs::new(bytes));
+
+    _ = links::visit_replies::<OpGetlinkDump<'_>>(bytes, |(_, link)| _ = links::far_end(&link));
+    _ = links::visit_replies::<OpGetaddrDump<'_>>(bytes, |(_, entry)| _ = links::ip_of(&entry));
+    _ = links::visit_replies::<links::GetNamespaceId>(bytes, |_| {});
 });

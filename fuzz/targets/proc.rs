@@ -3,6 +3,9 @@
 
 #[path = "../../crates/node/src/proc.rs"]
 mod proc;
+#[path = "../../crates/fence/src/survey/socket_table.rs"]
+#[expect(dead_code, reason = "it also reads the files")]
+mod socket_table;
 
 use procfs::net::TcpNetEntries;
 use procfs::process::Stat;
@@ -37,5 +40,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Some(7)
     );
 
+    _ = socket_table::sockets_in_use(&text);
+    for connection in text.lines().filter_map(socket_table::parse) {
+        assert_eq!(
+            connection.remote.ip(),
+            connection.remote.ip().to_canonical()
+        );
+    }
     _ = TcpNetEntries::from_read(bytes, procfs::current_system_info());
 });

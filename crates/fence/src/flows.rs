@@ -23,6 +23,8 @@ pub(crate) struct TrackedFlow {
     /// Where it leads, after any NAT.
     pub(crate) server: SocketAddr,
     pub(crate) phase: Phase,
+    /// Whether it is in any zone but the default one.
+    pub(crate) has_zone: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,6 +32,8 @@ pub(crate) enum Phase {
     /// Its SYN has had no answer.
     Connecting,
     Open,
+    /// Its client sends again by itself, or has gone.
+    Closing,
 }
 
 /// Fails unless this kernel answers for conntrack over netlink.
@@ -43,6 +47,18 @@ pub(crate) fn check() -> io::Result<()> {
 
 /// Calls `visit` with each flow. None is kept, however many there are.
 pub(crate) fn leading_to(
+    servers: &BTreeSet<SocketAddr>,
+    mut visit: impl FnMut(TrackedFlow),
+) -> io::Result<()> {
+    on_ports_of(servers, |flow| {
+        if servers.contains(&flow.server) {
+            visit(flow);
+        }
+    })
+}
+
+/// The same, for those that lead to any address with the port of one of `servers`.
+pub(crate) fn on_ports_of(
     servers: &BTreeSet<SocketAddr>,
     mut visit: impl FnMut(TrackedFlow),
 ) -> io::Result<()> {
@@ -64,7 +80,7 @@ pub(crate) fn leading_to(
             .push_reply_flags(BY_PROTOCOL | BY_SOURCE_PORT);
         let mut replies = socket.request(&request)?;
         while let Some((_, entry)) = replies.recv().transpose()? {
-            if let Some(flow) = parse(&entry).filter(|flow| servers.contains(&flow.server)) {
+            if let Some(flow) = parse(&entry) {
                 visit(flow);
             }
         }
@@ -91,7 +107,6 @@ fn header(family: u8) -> Nfgenmsg {
     }
 }
 
-/// `None` too for a flow in any other phase, whose client sends again by itself or has gone.
 pub(crate) fn parse(entry: &IterableConntrackAttrs<'_>) -> Option<TrackedFlow> {
     const SYN_SENT: u8 = NfCtTcpState::SynSent as u8;
     const ESTABLISHED: u8 = NfCtTcpState::Established as u8;
@@ -102,15 +117,18 @@ pub(crate) fn parse(entry: &IterableConntrackAttrs<'_>) -> Option<TrackedFlow> {
         SYN_SENT => Phase::Connecting,
         // After a half-close, the client may still be waiting for its reply.
         ESTABLISHED | CLOSE_WAIT => Phase::Open,
-        _ => return None,
+        _ => Phase::Closing,
     };
-    let (client, dialled) = ends(entry.get_tuple_orig().ok()?)?;
+    let original = entry.get_tuple_orig().ok()?;
+    let has_zone = entry.get_zone().is_ok() || original.get_tuple_zone().is_ok();
+    let (client, dialled) = ends(original)?;
     let (server, _) = ends(entry.get_tuple_reply().ok()?)?;
     Some(TrackedFlow {
         client,
         dialled,
         server,
         phase,
+        has_zone,
     })
 }
 

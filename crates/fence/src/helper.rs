@@ -1,15 +1,34 @@
 //! Starts the privileged process, and holds the only way to reach it.
 
+use std::ffi::CStr;
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::message::{Fault, code};
 use crate::privileges::may_fence;
+
+pub(crate) const NAME: &CStr = c"lifeline-fence";
+/// It changes with any of this crate's source. It is the last word of a helper's command line.
+const REVISION: &str = env!("HELPER_REVISION");
+
+/// Whether that proxy has a helper of another revision. Only a restart can replace it, since the
+/// proxy has given up the right to start one.
+pub fn has_outdated_helper(proxy: i32) -> bool {
+    let processes = procfs::process::all_processes().into_iter().flatten();
+    processes.flatten().any(|process| {
+        let is_its_helper = |stat: procfs::process::Stat| {
+            stat.ppid == proxy && stat.comm.as_bytes() == NAME.to_bytes()
+        };
+        let is_outdated = |words: Vec<String>| words.last().is_some_and(|last| last != REVISION);
+        process.stat().is_ok_and(is_its_helper) && process.cmdline().is_ok_and(is_outdated)
+    })
+}
 
 /// Dropping it ends the process, and the table with it.
 pub struct Helper {
@@ -19,7 +38,7 @@ pub struct Helper {
 }
 
 impl Helper {
-    /// Runs this same program as `name subcommand`, which must call [`crate::serve`].
+    /// Runs this same program as `name subcommand REVISION`, which must call [`crate::serve`].
     pub fn start(name: &str, subcommand: &str) -> Result<Helper, Fault> {
         if !may_fence() {
             return Err(Fault::NoCapability);
@@ -33,7 +52,10 @@ impl Helper {
         // The link holds, even if a package has replaced the file.
         let process = Command::new("/proc/self/exe")
             .arg0(name)
-            .arg(subcommand)
+            .args([subcommand, REVISION])
+            // It ends when its channel does. If it is stopped then, the kernel wakes it, since its
+            // group is orphaned. No signal of ours could, as it has another user.
+            .process_group(0)
             .env_clear()
             .stdin(theirs.try_clone()?)
             .stdout(theirs)
@@ -66,7 +88,7 @@ impl Helper {
 impl Drop for Helper {
     fn drop(&mut self) {
         let process = self.process;
-        _ = kill_process(process, Signal::KILL);
+        _ = self.channel.shutdown(Shutdown::Both);
         // Its exit waits for any transaction of kube-proxy's, and the caller must not.
         let reap = move || waitpid(Some(process), WaitOptions::empty());
         _ = std::thread::Builder::new().spawn(reap);

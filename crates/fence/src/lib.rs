@@ -1,16 +1,21 @@
 //! Resets the flows that lead to some addresses, and sends new ones for one address to another.
 //!
-//! It speaks netlink, and knows nothing of probes or Kubernetes. That work needs `CAP_NET_ADMIN`
-//! and `CAP_NET_RAW`, so it runs in a process of its own: [`Helper`] starts one, in which
-//! [`serve`] takes each [`Order`] and answers with a [`HelperReply`].
+//! It works through nftables where packets meet that, and else through a packet socket and a
+//! program on the pods' cgroup. It knows nothing of probes or Kubernetes. The work needs
+//! capabilities, so it runs in a process of its own: [`Helper`] starts one, in which [`serve`]
+//! takes each [`Order`] and answers with a [`HelperReply`].
 
 mod attribute;
 mod batch;
 mod census;
+mod client;
+mod connect;
+mod cost;
 mod counters;
 mod elements;
 mod expression;
 mod flows;
+mod forger;
 mod helper;
 mod link;
 mod message;
@@ -18,13 +23,20 @@ mod nudge;
 mod privileges;
 mod raw;
 mod rules;
+mod segment;
 mod server;
+mod sockopt;
+mod survey;
+mod surveyor;
 mod table;
+mod tap;
 mod worker;
 
-pub use helper::Helper;
+pub use helper::{Helper, has_outdated_helper};
 pub use message::{
-    Counts, Detour, Fault, Freed, HelperReply, HelperReport, LEASE, Order, Signature, Targets,
+    Counts, DataPath, Detour, DetourFault, Fault, Freed, HelperReply, HelperReport, LEASE, Order,
+    PodCover, Signature, Targets,
 };
-pub use privileges::Privileges;
-pub use server::{check, serve};
+pub use privileges::{Privileges, become_user};
+pub use server::{check, check_pods, serve};
+pub use survey::{Conventions, namespace_of, processes_by_namespace};

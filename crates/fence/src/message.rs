@@ -1,6 +1,6 @@
 //! What goes to the helper and back, as one line of JSON each.
 //!
-//! A helper outlasts the upgrades of its proxy, so every later release must still speak this.
+//! A hand-over holds [`Counts`] and [`Fault`] too, so those two are part of a stored format.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -36,6 +36,10 @@ pub struct Order {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Targets {
+    pub service: Option<SocketAddr>,
+    pub masters: Vec<SocketAddr>,
+    /// The tap is open while there is one of these, and sees only their flows.
+    pub suspects: Vec<SocketAddr>,
     /// Flows that are addressed to one of these are reset.
     pub rejected: Vec<SocketAddr>,
     /// Those of them that are also reset behind NAT.
@@ -43,8 +47,10 @@ pub struct Targets {
     pub detour: Option<Detour>,
     /// A connection that would be detoured, but has sent its SYN to one of these, starts afresh.
     pub unreachable: Vec<SocketAddr>,
-    /// The flows that lead to these are to be counted, once. That walks conntrack's whole table.
-    pub counted: Vec<SocketAddr>,
+    /// The masters' flows are to be counted, once. That walks conntrack's whole table.
+    pub wants_count: bool,
+    /// Someone waits for a fresh [`PodCover`].
+    pub wants_survey: bool,
     /// This fence could do no good now, so any other on the node may take over.
     pub yields: bool,
 }
@@ -74,7 +80,7 @@ impl Order {
     }
 }
 
-fn since_boot() -> Duration {
+pub(crate) fn since_boot() -> Duration {
     Duration::try_from(clock_gettime(ClockId::Boottime)).unwrap_or_default()
 }
 
@@ -89,8 +95,48 @@ pub struct HelperReport {
     pub stands_by: bool,
     /// Since the last report.
     pub freed: Vec<Freed>,
-    /// For each of [`Targets::counted`], if they have been counted since the last report.
+    /// For each master, if they have been counted since the last report.
     pub flows: Option<BTreeMap<SocketAddr, usize>>,
+    /// The suspects that have served a flow since the last report, and how long ago.
+    pub served: BTreeMap<SocketAddr, Duration>,
+    /// `None` until the first survey has ended.
+    pub cover: Option<PodCover>,
+}
+
+/// What the fence can do for this node's pods, as their own sockets show it.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct PodCover {
+    /// `None` until a pod has been seen to use the Service.
+    pub path: Option<DataPath>,
+    /// Whether there may be pods whose processes the helper cannot see.
+    pub is_blind: bool,
+    /// The pods whose flows cross neither netfilter nor a link of this host's.
+    pub out_of_reach: Vec<String>,
+    /// Why there can be no tap.
+    pub tap_fault: Option<i32>,
+    /// Why there can be no `connect` program, on a path that needs one.
+    pub detour_fault: Option<DetourFault>,
+}
+
+/// Each needs more of the fence than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+pub enum DataPath {
+    /// Netfilter translates the Service.
+    Netfilter,
+    /// Netfilter sees a flow only when a master has been chosen for it.
+    TranslatesEarlier,
+    BypassesNetfilter,
+}
+
+/// A number is the system's code for the error.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+pub enum DetourFault {
+    NoCapability,
+    NoCgroup,
+    /// No use of `bpf` is allowed.
+    Forbidden(i32),
+    /// The kernel does not take the program, or not on that cgroup.
+    Refused(i32),
 }
 
 /// An open flow of this client's has been reset.

@@ -1,47 +1,36 @@
-//! Makes idle clients speak, so that they meet the reset.
-//!
-//! A forged RST would need the flow's sequence number, which conntrack does not tell. A bare ACK
-//! needs none: TCP answers a segment that is outside its window with an ACK of its own.
+//! Finds the idle clients of rejected masters and nudges them, so that they meet the reset.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
 
+use crate::client::Client;
 use crate::flows::{self, Phase};
-use crate::link::{self, LinkSocket};
-use crate::raw::{RawSockets, bare_ack};
+use crate::forger::Forger;
+use crate::link;
+use crate::survey::Hidden;
+use crate::tap::Tap;
 
-pub(crate) struct Nudger {
-    routed: RawSockets,
-    /// `None` where a sandbox forbids packet sockets.
-    on_link: Option<LinkSocket>,
-}
+pub(crate) fn clients_of(
+    servers: &BTreeSet<SocketAddr>,
+    hidden: &[Hidden],
+    forger: &Forger,
+    tap: &Tap,
+) -> io::Result<()> {
+    let may_be_stuck =
+        |each: &&Hidden| each.is_open && each.server.is_none_or(|server| servers.contains(&server));
+    tap.nudge(hidden.iter().filter(may_be_stuck).map(|each| each.client));
 
-impl Nudger {
-    pub(crate) fn open() -> io::Result<Nudger> {
-        Ok(Nudger {
-            routed: RawSockets::open()?,
-            on_link: LinkSocket::open().ok(),
-        })
-    }
-
-    /// Each nudge comes in the name of the address that its client dialled.
-    pub(crate) fn nudge_clients_of(&self, servers: &BTreeSet<SocketAddr>) -> io::Result<()> {
-        let neighbours = link::neighbours().unwrap_or_default();
-        flows::leading_to(servers, |flow| {
-            let client = flow.client.ip();
-            if flow.phase != Phase::Open {
-                return;
-            }
-            let Some(packet) = bare_ack(flow.dialled, flow.client) else {
-                return;
-            };
-            // A network policy or the host's firewall may drop what is routed to a pod. Routing is
-            // for this host's own clients, and it makes the kernel look for a pod that it forgot.
-            match (&self.on_link, neighbours.get(&client)) {
-                (Some(socket), Some(&pod)) => _ = socket.send(&packet, client, pod),
-                _ => self.routed.send(&packet, client),
-            }
-        })
-    }
+    // Conntrack may have these too, but not under the address that they dialled.
+    let done: BTreeSet<_> = hidden.iter().map(|each| each.client.local).collect();
+    let neighbours = link::neighbours().unwrap_or_default();
+    flows::leading_to(servers, |flow| {
+        if flow.phase == Phase::Open && !done.contains(&flow.client) {
+            forger.nudge(&Client {
+                local: flow.client,
+                dialled: flow.dialled,
+                link: neighbours.get(&flow.client.ip()).copied(),
+            });
+        }
+    })
 }

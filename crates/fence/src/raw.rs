@@ -1,12 +1,12 @@
-//! Bare TCP segments in another's name, and the raw sockets that route them.
+//! The raw sockets that route a segment in another's name.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use etherparse::PacketBuilder;
 use socket2::{Domain, Protocol, Socket, Type};
 
-const TTL: u8 = 64;
+use crate::segment::bare_ack;
+
 /// A packet to a pod that has gone waits for ARP, and takes up room until that fails.
 const SEND_BUFFER: usize = 4 << 20;
 
@@ -50,18 +50,4 @@ fn raw_socket(domain: Domain) -> io::Result<Socket> {
     socket.set_nonblocking(true)?;
     socket.set_send_buffer_size(SEND_BUFFER)?;
     Ok(socket)
-}
-
-/// With its IP header. The table's rules know it by its three zeros.
-pub(crate) fn bare_ack(from: SocketAddr, to: SocketAddr) -> Option<Vec<u8>> {
-    let ip = match (from.ip(), to.ip()) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => PacketBuilder::ipv4(from.octets(), to.octets(), TTL),
-        (IpAddr::V6(from), IpAddr::V6(to)) => PacketBuilder::ipv6(from.octets(), to.octets(), TTL),
-        _ => return None,
-    };
-    let (sequence, acknowledgement, window) = (0, 0, 0);
-    let tcp = ip.tcp(from.port(), to.port(), sequence, window);
-    let mut packet = Vec::new();
-    tcp.ack(acknowledgement).write(&mut packet, &[]).ok()?;
-    Some(packet)
 }

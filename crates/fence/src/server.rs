@@ -1,26 +1,34 @@
 //! The privileged process: it reads an order, carries it out, and reports.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, Read, Write};
+use std::net::SocketAddr;
+use std::sync::Arc;
 
 use netlink_socket2::NetlinkSocket;
-use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::batch::Ending;
-use crate::message::{Fault, HelperReply, HelperReport, Order, Signature, Targets, code};
-use crate::privileges::{Privileges, may_fence};
+use crate::connect::ConnectProgram;
+use crate::forger::Forger;
+use crate::helper;
+use crate::message::{
+    DetourFault, Fault, HelperReply, HelperReport, Order, PodCover, Signature, Targets, code,
+};
+use crate::privileges::{self, may_fence};
 use crate::raw::RawSockets;
+use crate::survey::{self, Conventions, Survey};
+use crate::surveyor::Surveyor;
 use crate::table::{self, Table};
+use crate::tap::Tap;
 use crate::worker::Worker;
 
 /// Room for far more addresses than a control plane has.
 const LONGEST_ORDER: u64 = 32 << 10;
 
 /// Serves standard input until it ends.
-pub fn serve(own: Signature) -> io::Result<()> {
-    Privileges::Helper.keep_only()?;
-    // The end of the input is not enough: this process may be stopped when the other is killed.
-    set_parent_process_death_signal(Some(Signal::KILL))?;
-    rustix::thread::set_name(c"lifeline-fence")?;
+pub fn serve(own: Signature, conventions: Conventions) -> io::Result<()> {
+    privileges::become_helper()?;
+    rustix::thread::set_name(helper::NAME)?;
 
     let mut fence = None;
     let mut line = String::new();
@@ -32,29 +40,43 @@ pub fn serve(own: Signature) -> io::Result<()> {
     {
         let order: Order = serde_json::from_str(&line)?;
         line.clear();
-        let report = carry_out(&mut fence, &order, own);
+        let report = carry_out(&mut fence, &order, own, conventions);
         writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)?;
     }
     Ok(())
 }
 
 /// Whether this process could run a fence here. It changes nothing.
-pub fn check(own: Signature) -> Result<(), Fault> {
+pub fn check(own: Signature, conventions: Conventions) -> Result<(), Fault> {
     if !may_fence() {
         return Err(Fault::NoCapability);
     }
     Table::create(own, Ending::Abort).map_err(nftables)?;
-    Fence::open(own).map(drop)
+    Fence::open(own, conventions).map(drop)
+}
+
+/// What a fence could do for the pods that are here now. It changes nothing.
+pub fn check_pods(
+    service: SocketAddr,
+    masters: &BTreeSet<SocketAddr>,
+    conventions: Conventions,
+) -> io::Result<PodCover> {
+    Ok(survey::take(service, masters, None, conventions)?.cover)
 }
 
 /// After a fault there is no table, and the next order makes a new one.
-fn carry_out(slot: &mut Option<Fence>, order: &Order, own: Signature) -> HelperReply {
+fn carry_out(
+    slot: &mut Option<Fence>,
+    order: &Order,
+    own: Signature,
+    conventions: Conventions,
+) -> HelperReply {
     let mut fence = match slot.take() {
         Some(fence) => fence,
-        None => Fence::open(own)?,
+        None => Fence::open(own, conventions)?,
     };
     let mut report = fence.follow(order).map_err(nftables)?;
-    report.flows = fence.worker.count(&order.targets.counted);
+    report.flows = fence.worker.count(&order.targets);
     *slot = Some(fence);
     Ok(report)
 }
@@ -71,19 +93,29 @@ struct Fence {
     netlink: NetlinkSocket,
     raw: RawSockets,
     worker: Worker,
+    surveyor: Surveyor,
+    tap: Tap,
+    connect: Option<ConnectProgram>,
 }
 
 impl Fence {
-    fn open(own: Signature) -> Result<Fence, Fault> {
+    fn open(own: Signature, conventions: Conventions) -> Result<Fence, Fault> {
         let mut netlink = NetlinkSocket::new();
         // A kernel without nftables lacks the rest too, and that is the cause to name.
         table::leased(&mut netlink).map_err(nftables)?;
+        let raw_socket = |error| Fault::RawSocket(code(error));
+        let forger = Arc::new(Forger::open().map_err(raw_socket)?);
+        let tap = Tap::new(forger.clone(), own);
         Ok(Fence {
             own,
             table: None,
             netlink,
-            raw: RawSockets::open().map_err(|error| Fault::RawSocket(code(error)))?,
-            worker: Worker::start(own)?,
+            raw: RawSockets::open().map_err(raw_socket)?,
+            worker: Worker::start(own, forger, tap.clone())?,
+            surveyor: Surveyor::start(conventions)
+                .map_err(|error| Fault::NotStarted(code(error)))?,
+            tap,
+            connect: None,
         })
     }
 
@@ -92,7 +124,7 @@ impl Fence {
         let mut report = HelperReport::default();
         if self.must_stand_by()? {
             self.table = None;
-            self.worker.follow(&Targets::default());
+            self.put_in_force(&Targets::default(), &mut Survey::default());
             report.stands_by = true;
             return Ok(report);
         }
@@ -105,6 +137,8 @@ impl Fence {
             report.counts = table.counts()?;
             report.freed = table.freed()?;
         }
+        self.tap.report(&mut report);
+        report.counts.detoured += self.connect.as_mut().map_or(0, ConnectProgram::detoured);
         // The sets come first, or the lease would revive what they held when it ran out.
         if !order.has_expired() {
             table.fill(targets)?;
@@ -114,9 +148,39 @@ impl Fence {
             if !targets.yields {
                 self.raw.renew_lease(table.lease_port());
             }
-            self.worker.follow(targets);
+            self.surveyor.follow(targets);
+            let latest = self.surveyor.latest.clone();
+            let is_surveyed = latest.is_some();
+            let mut survey = latest.unwrap_or_default();
+            self.put_in_force(targets, &mut survey);
+            report.cover = is_surveyed.then_some(survey.cover);
         }
         Ok(report)
+    }
+
+    /// All but the table. What fails is added to the survey, and the rest goes on.
+    fn put_in_force(&mut self, targets: &Targets, survey: &mut Survey) {
+        if let Err(fault) = self.detour_connects(targets, survey) {
+            survey.cover.detour_fault = Some(fault);
+        }
+        if let Err(error) = self.tap.follow(targets, &survey.hidden) {
+            survey.cover.tap_fault = Some(code(error));
+        }
+        self.worker
+            .follow(targets, &survey.hidden, self.surveyor.is_behind());
+    }
+
+    fn detour_connects(&mut self, targets: &Targets, survey: &Survey) -> Result<(), DetourFault> {
+        // It stays attached until the next one is, so that no `connect` slips between the two.
+        let former = self.connect.take();
+        let (Some(detour), Some(cgroup)) = (targets.detour, &survey.cgroup) else {
+            return Ok(());
+        };
+        let program = match former {
+            Some(program) if program.is_for(detour, cgroup) => program,
+            _ => ConnectProgram::attach(detour, cgroup)?,
+        };
+        self.connect.insert(program).renew()
     }
 
     /// Two fences could between them reject every master, so only the holder of a lease works. If

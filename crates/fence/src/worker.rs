@@ -4,16 +4,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use netlink_socket2::NetlinkSocket;
-use rustix::time::{ClockId, clock_gettime};
 
-use crate::census;
 use crate::flows::{self, Phase};
+use crate::forger::Forger;
 use crate::message::{Fault, Signature, Targets, code};
-use crate::nudge::Nudger;
+use crate::survey::Hidden;
+use crate::tap::Tap;
+use crate::{census, cost, nudge};
 
 /// A nudge can be lost.
 const NUDGE_ROUNDS: u32 = 4;
@@ -42,9 +44,11 @@ struct Rounds {
     next: Instant,
 }
 
-#[derive(Default, PartialEq)]
+#[derive(Default)]
 struct Job {
     nudge: BTreeSet<SocketAddr>,
+    /// `None` if no one is to be nudged.
+    hidden: Option<Arc<[Hidden]>>,
     /// Each as the address that was dialled, and the backend to which that led.
     redirect: BTreeSet<(SocketAddr, SocketAddr)>,
     count: BTreeSet<SocketAddr>,
@@ -56,12 +60,12 @@ struct Census {
 }
 
 impl Worker {
-    pub(crate) fn start(own: Signature) -> Result<Worker, Fault> {
+    pub(crate) fn start(own: Signature, forger: Arc<Forger>, tap: Tap) -> Result<Worker, Fault> {
         flows::check().map_err(|error| Fault::Conntrack(code(error)))?;
-        let nudger = Nudger::open().map_err(|error| Fault::RawSocket(code(error)))?;
         let (jobs, queue) = mpsc::channel();
         let (outbox, results) = mpsc::channel();
-        let thread = std::thread::Builder::new().spawn(move || work(&queue, &outbox, &nudger, own));
+        let work = move || work(&queue, &outbox, &forger, &tap, own);
+        let thread = std::thread::Builder::new().spawn(work);
         thread.map_err(|error| Fault::NotStarted(code(error)))?;
         Ok(Worker {
             jobs,
@@ -73,18 +77,23 @@ impl Worker {
     }
 
     /// Starts the work that is due. `in_force` is what the table now acts on.
-    pub(crate) fn follow(&mut self, in_force: &Targets) {
+    pub(crate) fn follow(&mut self, in_force: &Targets, hidden: &Arc<[Hidden]>, is_behind: bool) {
+        // The last round waits for a list that has every hidden client.
+        let most_rounds = NUDGE_ROUNDS - u32::from(is_behind);
+        let nudge = self.nudges_due(in_force, most_rounds);
         let job = Job {
-            nudge: self.nudges_due(in_force, Instant::now()),
+            hidden: (!nudge.is_empty()).then(|| hidden.clone()),
+            nudge,
             redirect: self.redirects_due(in_force),
             count: BTreeSet::new(),
         };
-        if job != Job::default() {
+        if !job.nudge.is_empty() || !job.redirect.is_empty() {
             _ = self.jobs.send(job);
         }
     }
 
-    fn nudges_due(&mut self, in_force: &Targets, now: Instant) -> BTreeSet<SocketAddr> {
+    fn nudges_due(&mut self, in_force: &Targets, most_rounds: u32) -> BTreeSet<SocketAddr> {
+        let now = Instant::now();
         let addressed = in_force.rejected.iter().map(|&backend| (backend, false));
         let translated = in_force.dead.iter().map(|&backend| (backend, true));
         let former = std::mem::take(&mut self.nudges);
@@ -92,7 +101,7 @@ impl Worker {
         for key in addressed.chain(translated) {
             let first = Rounds { done: 0, next: now };
             let mut rounds = former.get(&key).copied().unwrap_or(first);
-            if rounds.done < NUDGE_ROUNDS && now >= rounds.next {
+            if rounds.done < most_rounds && now >= rounds.next {
                 rounds.done += 1;
                 rounds.next = now + BETWEEN_NUDGES;
                 due.insert(key.0);
@@ -112,13 +121,14 @@ impl Worker {
         new.map(|&backend| (detour.from, backend)).collect()
     }
 
-    /// Has the flows on `backends` counted, if it may. Gives any count that has ended.
-    pub(crate) fn count(&mut self, backends: &[SocketAddr]) -> Option<BTreeMap<SocketAddr, usize>> {
+    /// Has the masters' flows counted, if that is wanted and due. Gives any count that has ended.
+    pub(crate) fn count(&mut self, targets: &Targets) -> Option<BTreeMap<SocketAddr, usize>> {
         let mut wait = Duration::ZERO;
-        if !backends.is_empty() && self.next_count.is_some_and(|due| due <= Instant::now()) {
+        let is_wanted = targets.wants_count && !targets.masters.is_empty();
+        if is_wanted && self.next_count.is_some_and(|due| due <= Instant::now()) {
             (self.next_count, wait) = (None, LONGEST_WAIT);
             _ = self.jobs.send(Job {
-                count: backends.iter().copied().collect(),
+                count: targets.masters.iter().copied().collect(),
                 ..Job::default()
             });
         }
@@ -128,23 +138,28 @@ impl Worker {
     }
 }
 
-fn work(queue: &Receiver<Job>, outbox: &Sender<Census>, nudger: &Nudger, own: Signature) {
+fn work(
+    queue: &Receiver<Job>,
+    outbox: &Sender<Census>,
+    forger: &Forger,
+    tap: &Tap,
+    own: Signature,
+) {
     while let Ok(mut job) = queue.recv() {
         for mut more in queue.try_iter() {
             job.nudge.append(&mut more.nudge);
+            job.hidden = more.hidden.or(job.hidden);
             job.redirect.append(&mut more.redirect);
             job.count.append(&mut more.count);
         }
         // After a failure, the next round tries again.
-        if !job.nudge.is_empty() {
-            _ = nudger.nudge_clients_of(&job.nudge);
+        if let Some(hidden) = &job.hidden {
+            _ = nudge::clients_of(&job.nudge, hidden, forger, tap);
         }
         // After a failure, those connections wait until their master is rejected.
         _ = redirect(&job.redirect);
         if !job.count.is_empty() {
-            let before = cpu_time();
-            let counts = census::count(&job.count, own);
-            let cost = cpu_time().saturating_sub(before);
+            let (counts, cost) = cost::of(|| census::count(&job.count, own));
             _ = outbox.send(Census { counts, cost });
         }
     }
@@ -160,8 +175,4 @@ fn redirect(ways: &BTreeSet<(SocketAddr, SocketAddr)>) -> io::Result<()> {
             _ = flows::forget(flow, &mut socket);
         }
     })
-}
-
-fn cpu_time() -> Duration {
-    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
 }

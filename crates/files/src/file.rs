@@ -29,7 +29,8 @@ pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
-/// Replaces the file, or what it links to, whole or not at all. It keeps its mode and its owner.
+/// Replaces the file, or what it links to, whole or not at all. It keeps its mode and, unless
+/// this process may not give files away, its owner.
 pub fn write_atomically(path: &Path, bytes: &[u8], mode_if_new: u32) -> io::Result<()> {
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let folder = path.with_file_name(".");
@@ -50,7 +51,10 @@ pub fn write_atomically(path: &Path, bytes: &[u8], mode_if_new: u32) -> io::Resu
         // Only when it differs, because the proxy's unit forbids the call.
         let new = draft.as_file().metadata()?;
         if (old.uid(), old.gid()) != (new.uid(), new.gid()) {
-            fchown(&draft, Some(old.uid()), Some(old.gid()))?;
+            match fchown(&draft, Some(old.uid()), Some(old.gid())) {
+                Err(error) if error.kind() != io::ErrorKind::PermissionDenied => return Err(error),
+                _ => {}
+            }
         }
     }
     draft

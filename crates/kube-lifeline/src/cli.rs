@@ -50,7 +50,7 @@ pub(crate) enum Command {
     CheckPort { address: SocketAddr },
     /// The fence's privileged part. `run --fence` starts it
     #[command(hide = true, name = FENCE_HELPER)]
-    FenceHelper,
+    FenceHelper { revision: String },
     /// Keep copies of the files that the proxy needs. Its unit and its pod run this beside it
     #[command(hide = true)]
     Mirror {

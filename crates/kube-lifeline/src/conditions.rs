@@ -10,10 +10,7 @@ use lifeline_policy::Tenant;
 use lifeline_problem::Problem;
 use serde::{Deserialize, Serialize};
 
-use crate::screen::listed;
-
-/// Of the unprotected clients, in one finding.
-const MOST_NAMED: usize = 6;
+use crate::screen::a_few_of;
 
 #[derive(Clone, Default)]
 pub(crate) struct Conditions {
@@ -25,6 +22,8 @@ pub(crate) struct Conditions {
     pub(crate) conntrack: Option<Problem>,
     /// `None` unless `install` has set this proxy up.
     pub(crate) coverage: Option<Coverage>,
+    /// Whether the settings accept clients that nothing protects.
+    pub(crate) allows_bypass: bool,
     pub(crate) upgrades: Upgrades,
     /// The process or service behind each of root's cgroups that is at a limit.
     pub(crate) holders: BTreeMap<Tenant, Owner>,
@@ -82,13 +81,9 @@ impl Coverage {
     pub(crate) fn bypass(&self) -> Option<Problem> {
         let mut names: Vec<_> = self.unprotected.iter().map(Unprotected::name).collect();
         names.dedup();
-        if names.len() > MOST_NAMED {
-            let rest = names.split_off(MOST_NAMED).len();
-            names.push(format!("{rest} more"));
-        }
         let what = format!(
             "a dead master would hold {}, past the proxy",
-            listed(&names)
+            a_few_of(&names)
         );
         (!names.is_empty()).then(|| Problem::new(what, TURN_THE_FENCE_ON))
     }

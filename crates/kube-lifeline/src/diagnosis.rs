@@ -10,6 +10,7 @@ use crate::conditions::Conditions;
 use crate::remedy::{
     CHECK_ETCD, CHECK_THE_NETWORK, ETCD_IS_STALLED, GIVE_CREDENTIALS, SET_SERVER_NAME,
 };
+use crate::report::PodsReport;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -126,6 +127,13 @@ impl Diagnosis {
             let address = backend.view.address;
             format!("no source lists {address} any more; it is watched while it has flows")
         }));
+        if let Some(pods) = status.fence.as_ref().and_then(PodsReport::of) {
+            findings.extend(pods.not_detoured.iter().map(|why| Culprit::Fence.has(why)));
+            match pods.bypass() {
+                Some(bypass) if conditions.allows_bypass => notes.push(bypass.what().into()),
+                bypass => findings.extend(bypass.map(|why| Culprit::Bypass.has(&why))),
+            }
+        }
         add_conditions(conditions, &mut findings, &mut notes);
 
         let (health, summary) = match findings.first() {

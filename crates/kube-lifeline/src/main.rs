@@ -66,7 +66,7 @@ async fn dispatch(command: Command) -> Result<ExitCode, Error> {
         Command::CheckPort { address } => {
             port::check_unclaimed(address, &Config::default().host())?
         }
-        Command::FenceHelper => run::serve_as_helper()?,
+        Command::FenceHelper { .. } => run::serve_as_helper()?,
         Command::Mirror { folder, flags } => mirror::keep(folder, &flags).await?,
         Command::BeforeKubelet => lifeline_node::install::before_kubelet().await?,
         Command::Generate { folder } => cli::generate(&folder)?,

@@ -12,6 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::conditions::{Conditions, Upgrades};
 use crate::log;
+use crate::report::PodsReport;
 use crate::unix_time::unix_seconds;
 
 const NO_LABELS: &[&str] = &[];
@@ -97,6 +98,16 @@ fn add_fence(page: &Page, status: &Status) -> Result<()> {
     let help = "1 while another proxy's fence is at work on the node.";
     let stands_by = fence.helper == HelperState::StandingBy;
     page.gauge("fence_standing_by", help, stands_by)?;
+    if let Some(pods) = PodsReport::of(fence) {
+        let help = "1 unless pods' new connections cannot be sent past a bad master.";
+        page.gauge("fence_detour_working", help, pods.detoured != Some(false))?;
+        let help = "Pods whose flows to the masters cross no link of the node's.";
+        page.gauge(
+            "fence_pods_out_of_reach",
+            help,
+            pods.out_of_reach.len() as f64,
+        )?;
+    }
     let help = "The node's open flows to the backend that go past the relay.";
     let flows = page.gauges("backend_flows", help, &["backend"])?;
     let help = "1 while flows to the backend are reset.";

@@ -17,7 +17,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
 
-pub(crate) use self::fence::serve_as_helper;
+pub(crate) use self::fence::{USER_VARIABLE, serve_as_helper};
 use self::running::Running;
 pub(crate) use self::successor::stand_trial;
 use crate::config::Flags;

@@ -108,3 +108,11 @@ pub(crate) fn listed(items: &[String]) -> String {
         _ => items.concat(),
     }
 }
+
+/// The same, but past the sixth it only says how many more there are.
+pub(crate) fn a_few_of(items: &[String]) -> String {
+    match items.split_at_checked(6) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => listed(items),
+    }
+}

@@ -4,7 +4,10 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use lifeline_node::install::{restart_mirror, restart_service, service_pid};
+use lifeline_fence::has_outdated_helper;
+use lifeline_node::install::{
+    has_outdated_unit, refresh_fence_drop_in, restart_mirror, restart_service, service_pid,
+};
 use lifeline_problem::{OrProblem, Problem};
 use procfs::process::Process;
 use rustix::process::{Pid, Signal, kill_process};
@@ -28,17 +31,24 @@ pub(crate) async fn upgrade(args: &UpgradeArgs) -> Result<(), Error> {
         })?;
         return Ok(ask(report.proxy.pid as i32, Some(address)).await?);
     }
+    let has_new_drop_in = refresh_fence_drop_in()?;
     let Some(pid) = service_pid() else {
         screen::print("The service is not running.\n");
         return Ok(());
     };
-    if !can_hand_over(pid) {
-        restart_service()?;
-        screen::print("The running proxy could not hand over, so it has been restarted.\n");
-        return Ok(());
-    }
-    ask(pid, address.ok()).await?;
-    Ok(restart_mirror()?)
+    let why = if !can_hand_over(pid) {
+        "The running proxy could not hand over"
+    } else if has_new_drop_in || has_outdated_unit(pid) {
+        "The proxy's unit has changed"
+    } else if has_outdated_helper(pid) {
+        "The proxy has a new helper for the fence"
+    } else {
+        ask(pid, address.ok()).await?;
+        return Ok(restart_mirror()?);
+    };
+    restart_service()?;
+    screen::print(&format!("{why}, so it has been restarted.\n"));
+    Ok(())
 }
 
 /// 0.1.0 would die of the signal, as might any process that an impostor on the admin port names.

@@ -1,32 +1,24 @@
 //! Whether a fence is at work on this host, and what keeps one from working, in words.
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
-use std::time::Duration;
 
 use lifeline_client::tcp;
-use lifeline_fence::{Fault, Signature};
+use lifeline_fence::{Conventions, DataPath, DetourFault, Fault, PodCover, Signature};
 use lifeline_problem::Problem;
-use socket2::SockRef;
-use tokio::net::TcpStream;
+
+use crate::pods;
 
 pub const OWN_PACKETS: Signature = Signature {
     ttl: tcp::OWN_TTL,
     priority: tcp::OWN_PRIORITY,
 };
-/// Enough for a satellite link, and one lost SYN.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-/// These plugins take a pod's packets off the usual path, though not always the host's. Each is
-/// known by an interface that it makes.
-const BYPASSING_PLUGINS: [(&str, &str); 3] = [
-    ("bpfin.cali", "Calico's eBPF data plane"),
-    ("ovn-k8s-mp0", "OVN-Kubernetes"),
-    ("antrea-gw0", "Antrea"),
-];
-const USE_THE_RELAY: &str =
-    "have the network plugin leave Services to kube-proxy, or point its own agent at this proxy";
+pub const PODS: Conventions = Conventions {
+    is_in_pod: pods::is_in_pod,
+    name_of_pod: pods::name_of,
+    is_cgroup_of_pods: pods::is_cgroup_of_all,
+};
 
 /// Shows any other proxy on the node that a fence is at work. It is an abstract socket, which so
 /// goes with its process. Nothing is ever read from it.
@@ -50,8 +42,11 @@ impl FencingMarker {
     }
 }
 
+fn because(what: &str, code: i32) -> String {
+    format!("{what}: {}", io::Error::from_raw_os_error(code))
+}
+
 pub fn explain(fault: Fault) -> Problem {
-    let because = |what, code| format!("{what}: {}", io::Error::from_raw_os_error(code));
     let needs = |modules| {
         let system = rustix::system::uname();
         let release = system.release().to_string_lossy();
@@ -81,47 +76,75 @@ pub fn explain(fault: Fault) -> Problem {
     }
 }
 
-/// How this node's connections reach a Service.
-#[derive(Debug, PartialEq)]
-pub enum ServicePath {
-    Netfilter,
-    Bypass(Problem),
-    /// No connection could be made, as before kube-proxy has started.
-    Unknown,
-}
-
-/// Connects to the Service, and asks conntrack what it knows of that connection.
-pub async fn service_path(service: SocketAddr) -> ServicePath {
-    let connected = tokio::time::timeout(CONNECT_TIMEOUT, tcp::connect(service)).await;
-    let stream = connected.ok().and_then(Result::ok);
-    let bypass = |what| ServicePath::Bypass(Problem::new(what, USE_THE_RELAY));
-    if let Some(plugin) = bypassing_plugin() {
-        return bypass(format!("{plugin} takes pods' traffic past netfilter"));
-    }
-    match stream {
-        None => ServicePath::Unknown,
-        Some(stream) if dialled(&stream, service) == Some(service) => ServicePath::Netfilter,
-        Some(_) => bypass(format!(
-            "connections to {service} bypass netfilter, as with Cilium in place of kube-proxy"
+/// Why the fence would leave pods on a dead master, though it runs.
+pub fn why_not_freed(cover: &PodCover) -> Option<Problem> {
+    match (cover.path, cover.tap_fault) {
+        (Some(DataPath::Netfilter), _) => None,
+        _ if cover.is_blind => Some(Problem::new(
+            "it cannot see the pods' processes, and netfilter translates the Service for none",
+            "give its pod `hostPID: true`, or mount /proc without `hidepid`",
         )),
+        (Some(_), Some(code)) => Some(Problem::new(
+            because(
+                "their data path needs a packet socket, which it cannot open",
+                code,
+            ),
+            "allow AF_PACKET in the proxy's unit, or in its seccomp, AppArmor or SELinux profile",
+        )),
+        _ => None,
     }
 }
 
-/// The destination that conntrack first saw. A load balancer in eBPF has changed it by then.
-fn dialled(stream: &TcpStream, service: SocketAddr) -> Option<SocketAddr> {
-    let socket = SockRef::from(stream);
-    let original = if service.is_ipv4() {
-        socket.original_dst_v4()
-    } else {
-        socket.original_dst_v6()
+/// Why pods' new connections would still go to a dead master.
+pub fn why_not_detoured(cover: &PodCover) -> Option<Problem> {
+    let problem = match cover.detour_fault? {
+        DetourFault::NoCapability => Problem::new(
+            "the proxy was started without CAP_BPF",
+            "run `kube-lifeline install --fence`, or add BPF to its pod's capabilities",
+        ),
+        DetourFault::NoCgroup => Problem::new(
+            "it finds no cgroup of version 2 that holds the pods",
+            "mount the host's /sys/fs/cgroup in its pod, and keep the kubelet's cgroupsPerQOS on",
+        ),
+        DetourFault::Forbidden(code) => Problem::new(
+            because("it may not use BPF", code),
+            "allow the system call bpf in the proxy's seccomp or SELinux profile",
+        ),
+        DetourFault::Refused(code) => Problem::new(
+            because("the kernel refuses its program on the pods' cgroup", code),
+            "upgrade the network plugin, if `bpftool cgroup tree` shows it attached without `multi`",
+        ),
     };
-    original.ok()?.as_socket()
+    Some(problem.about("pods are freed, but their new connections are not detoured"))
 }
 
-fn bypassing_plugin() -> Option<&'static str> {
-    // Any socket serves to ask about the interfaces of its network namespace.
-    let socket = UnixDatagram::unbound().ok()?;
-    let exists = |name| rustix::net::netdevice::name_to_index(&socket, name).is_ok();
-    let mut plugins = BYPASSING_PLUGINS.into_iter();
-    plugins.find_map(|(interface, plugin)| exists(interface).then_some(plugin))
+/// `pods` is the list of their names.
+pub fn out_of_reach(pods: &str) -> Problem {
+    Problem::new(
+        format!("the fence cannot reach {pods}, whose flows cross no link of this host's"),
+        "route the Service and the masters over the pod network, or accept it with --allow-bypass",
+    )
+}
+
+/// What a pod on this node gets, and by what means.
+pub fn describe(cover: &PodCover) -> &'static str {
+    if why_not_freed(cover).is_some() {
+        return "pods are not freed";
+    }
+    match (cover.path, cover.detour_fault) {
+        (None, _) => "no pod has been seen to use the Service yet",
+        (Some(DataPath::Netfilter), _) => "pods are freed and detoured, by nftables",
+        (Some(DataPath::TranslatesEarlier), None) => {
+            "pods are freed by nftables, and detoured at connect"
+        }
+        (Some(DataPath::TranslatesEarlier), Some(_)) => {
+            "pods are freed by nftables, but not detoured"
+        }
+        (Some(DataPath::BypassesNetfilter), None) => {
+            "pods are freed by the tap, and detoured at connect"
+        }
+        (Some(DataPath::BypassesNetfilter), Some(_)) => {
+            "pods are freed by the tap, but not detoured"
+        }
+    }
 }

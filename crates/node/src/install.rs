@@ -8,6 +8,7 @@ mod edit;
 mod join;
 mod plan;
 mod record;
+mod refresh;
 mod repoint;
 mod sign_in;
 mod systemd;
@@ -17,6 +18,9 @@ pub use disk::read_exactly;
 pub use join::{before_kubelet, join_server};
 pub use plan::{KubeletRoute, Plan, WantedInstall, check_listeners};
 pub use record::Record;
+pub use refresh::refresh_fence_drop_in;
 pub use sign_in::working_name;
-pub use systemd::{lock, proxy_is_active, restart_mirror, restart_service, service_pid};
+pub use systemd::{
+    has_outdated_unit, lock, proxy_is_active, restart_mirror, restart_service, service_pid,
+};
 pub use undo::Undo;

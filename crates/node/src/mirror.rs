@@ -140,7 +140,8 @@ impl Mirror {
             return Ok(());
         }
         fs::create_dir_all(copy.with_file_name(""))?;
-        file::write_atomically(&copy, bytes, 0o600)
+        // In a pod with the fence, the proxy has only root's group.
+        file::write_atomically(&copy, bytes, 0o640)
     }
 }
 

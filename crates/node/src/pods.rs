@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs;
 use std::net::IpAddr;
-use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use lifeline_files::file;
+use procfs::process::Process;
 
 use crate::owner::Owner;
 use crate::proc;
@@ -16,20 +19,28 @@ const CONTAINER_LOGS: &str = "/var/log/containers";
 
 /// The processes of each network namespace but our own.
 fn processes_by_namespace() -> BTreeMap<u64, Vec<i32>> {
-    // Only a debugger may read the link `ns/net`. But each namespace has its own inode here.
-    let namespace_of = |pid: &str| Some(fs::metadata(format!("/proc/{pid}/net/tcp")).ok()?.ino());
-    let own = namespace_of("self");
-    let mut pods = BTreeMap::<_, Vec<_>>::new();
-    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let name = name.to_string_lossy();
-        if let Ok(pid) = name.parse()
-            && let Some(namespace) = namespace_of(&name).filter(|&each| Some(each) != own)
-        {
-            pods.entry(namespace).or_default().push(pid);
-        }
-    }
-    pods
+    let own = lifeline_fence::namespace_of("self");
+    let mut all = lifeline_fence::processes_by_namespace();
+    all.retain(|&namespace, _| Some(namespace) != own);
+    all
+}
+
+/// The kubelet calls it `kubepods`, and with systemd's driver puts its parents' names in front.
+pub(crate) fn is_cgroup_of_all(name: &str) -> bool {
+    name == "kubepods" || name.ends_with("kubepods.slice")
+}
+
+/// Whether it is in a pod of this node's, and not of a cluster that runs inside one, as kind's does.
+pub(crate) fn is_in_pod(pid: i32) -> bool {
+    let status = Process::new(pid).and_then(|process| process.status());
+    let levels = status.ok().and_then(|status| status.nspid);
+    levels.is_some_and(|levels| levels.len() <= 2) && uid_of_pod(pid).is_some()
+}
+
+/// The pod's namespace and name, or else its first program.
+pub(crate) fn name_of(processes: &[i32]) -> Option<String> {
+    let name = processes.iter().find_map(|&pid| pod_name(pid));
+    name.or_else(|| Some(first_program(processes)?.to_string()))
 }
 
 fn first_program(processes: &[i32]) -> Option<Owner> {
@@ -44,8 +55,7 @@ pub(crate) fn by_namespace() -> BTreeMap<u64, Owner> {
         .collect()
 }
 
-/// Each address, after the best name that can be found for its holder: the pod's namespace and
-/// name, or else its first program.
+/// Each address, after the best name that can be found for its holder.
 pub fn names_at(addresses: &[IpAddr]) -> Vec<String> {
     let mut holders = BTreeMap::new();
     for processes in processes_by_namespace().into_values() {
@@ -53,9 +63,7 @@ pub fn names_at(addresses: &[IpAddr]) -> Vec<String> {
         let Some(&ip) = addresses.iter().find(|ip| held.contains(ip)) else {
             continue;
         };
-        let name = processes.iter().find_map(|&pid| pod_name(pid));
-        let name = name.or_else(|| Some(first_program(&processes)?.to_string()));
-        holders.extend(name.map(|name| (ip, name)));
+        holders.extend(name_of(&processes).map(|name| (ip, name)));
     }
     for ip in addresses_beside("self") {
         holders.insert(ip, "this host".to_owned());
@@ -75,13 +83,17 @@ fn addresses_beside(pid: impl Display) -> Vec<IpAddr> {
     addresses
 }
 
+fn uid_of_pod(pid: i32) -> Option<String> {
+    let path = format!("/proc/{pid}/mountinfo");
+    let mounts = file::read_text(Path::new(&path), file::LARGEST).ok()?;
+    proc::pod_uid(&mounts).map(String::from)
+}
+
 fn pod_name(pid: i32) -> Option<String> {
-    let mounts = fs::read(format!("/proc/{pid}/mountinfo")).ok()?;
-    let mounts = String::from_utf8_lossy(&mounts);
-    let uid = proc::pod_uid(&mounts)?;
+    let uid = uid_of_pod(pid)?;
     fs::read_dir(CONTAINER_LOGS).ok()?.find_map(|link| {
         let log = fs::read_link(link.ok()?.path()).ok()?;
         let mut folders = log.iter();
-        folders.find_map(|folder| proc::pod_of_logs(folder.to_str()?, uid))
+        folders.find_map(|folder| proc::pod_of_logs(folder.to_str()?, &uid))
     })
 }

@@ -70,6 +70,8 @@ pub enum Manner {
 /// All that the fence is to do. While all is well, that is nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct FenceOrders {
+    /// Those that may soon be rejected, or whose clients are being freed. Their flows are watched.
+    pub suspects: Vec<SocketAddr>,
     /// Every flow that is addressed to one of these is reset, be it open or new.
     pub rejected: Vec<Rejection>,
     /// Those of them whose flows by way of the Service are reset too.
@@ -79,6 +81,13 @@ pub struct FenceOrders {
     pub unreachable: Vec<SocketAddr>,
     /// Where new connections to the `kubernetes` Service go, in place of kube-proxy's choice.
     pub detour: Option<SocketAddr>,
+}
+
+impl FenceOrders {
+    /// Whether they change no packet.
+    pub fn are_passive(&self) -> bool {
+        self.rejected.is_empty() && self.detour.is_none()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

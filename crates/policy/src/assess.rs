@@ -162,7 +162,9 @@ fn kernel(inputs: Inputs<'_>, _: &mut Deadlines) -> Option<Assessment> {
         since: outage.since,
         ..inputs.found(verdict, evidence, outage.since)
     };
-    Some(silent.stalled(outage.silent_since, outage.confirmed))
+    // The relay's clients go the way that probes do, so a pod that is served lifts only the stall.
+    let last_served = inputs.own.kernel.last_flow_served.unwrap_or_default();
+    Some(silent.stalled(outage.silent_since.max(last_served), outage.confirmed))
 }
 
 /// Each `/readyz` is large both ways, so a path that loses large packets blocks the kept

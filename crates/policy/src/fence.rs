@@ -18,7 +18,7 @@ use crate::action::{FenceOrders, Rejection};
 use crate::backend::{Backend, BehindFence};
 use crate::evictions::{Case, Eviction, EvictionLimit};
 use crate::gauges::Gauges;
-use crate::rules::{EvictionRule, Pace};
+use crate::rules::{EvictionRule, Pace, Pods};
 use crate::settings::Settings;
 use crate::time::{Deadlines, Time, jitter, ms, secs};
 use crate::verdict::Verdict;
@@ -94,7 +94,32 @@ impl FencePolicy {
             }
         }
         self.guard_service(&apiservers, survey, deadlines, &mut review.orders);
+        let is_suspect =
+            |backend: &&&Backend<'_>| self.is_suspect(backend, &review, survey, deadlines);
+        let suspects = apiservers.iter().filter(is_suspect);
+        review.orders.suspects = suspects.map(|backend| backend.address()).collect();
         review
+    }
+
+    /// Watching costs each of the node's packets a little, so it ends when no reset is to come.
+    fn is_suspect(
+        &self,
+        backend: &Backend<'_>,
+        review: &Review,
+        survey: &Survey<'_>,
+        deadlines: &mut Deadlines,
+    ) -> bool {
+        let (address, rule) = (backend.address(), backend.rule());
+        if let Some(&Stage::Rejected { since, .. }) = self.stages.get(&address) {
+            return review.orders.rejected_behind_service.contains(&address)
+                || !deadlines.has_come(since + NUDGES_TAKE);
+        }
+        // A master that has vanished or frozen is slow first.
+        let may_be_failing =
+            backend.assessment.verdict == Verdict::Slow && rule.pods == Pods::Avoid;
+        (may_be_failing || rule.for_pods().is_some())
+            && review.behind_fence.contains_key(&address)
+            && !survey.gauges.is_here(address)
     }
 
     fn next_stage(

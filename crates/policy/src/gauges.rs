@@ -23,8 +23,10 @@ pub trait Gauges {
     /// Whether flows that go past the relay lead to it, or may. Only a count that is younger than
     /// `max_age` rules that out. If there is none, asking causes one, which is costly.
     fn has_flows(&self, backend: SocketAddr, max_age: Duration) -> bool;
-    /// Time since any connection had a byte from this backend.
+    /// Time since any of the relay's connections had a byte from this backend.
     fn since_byte(&self, backend: SocketAddr) -> Option<Duration>;
+    /// Time since it last served a flow that goes past the relay. Only a suspect's are seen.
+    fn since_flow_served(&self, backend: SocketAddr) -> Option<Duration>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

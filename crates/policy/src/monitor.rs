@@ -225,10 +225,12 @@ impl Monitor {
         if recorder.needs_socket(now) {
             socket = gauges.probe(backend);
         }
+        let moment = |ago: Option<Duration>| ago.map(|ago| now.before(ago));
         let reading = Reading {
             protocol: gauges.protocol(backend),
             certificate: gauges.certificate(backend),
-            last_client_byte: gauges.since_byte(backend).map(|ago| now.before(ago)),
+            last_client_byte: moment(gauges.since_byte(backend)),
+            last_flow_served: moment(gauges.since_flow_served(backend)),
             socket,
         };
         let was_untroubled = recorder.observations().trouble_since.is_none();

@@ -70,6 +70,8 @@ pub(crate) struct Kernel {
     pub(crate) syns_unanswered_since: Option<Time>,
     /// When it last acknowledged an open connection during a burst that it did not answer.
     pub(crate) last_answer_without_syns: Option<Time>,
+    /// When it last served a flow that goes past the relay, perhaps by another way than probes go.
+    pub(crate) last_flow_served: Option<Time>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -39,6 +39,7 @@ pub(crate) struct Reading {
     pub(crate) protocol: Option<Protocol>,
     pub(crate) certificate: Option<ServingCertificate>,
     pub(crate) last_client_byte: Option<Time>,
+    pub(crate) last_flow_served: Option<Time>,
     /// The kept connection's. It need be read only while [`Recorder::needs_socket`].
     pub(crate) socket: Option<SocketState>,
 }

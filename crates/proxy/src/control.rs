@@ -252,6 +252,11 @@ impl Control {
                     fence.count_flows(done);
                 }
             }
+            Message::SurveyPods => {
+                if let Some(fence) = &mut self.fence {
+                    fence.survey_pods();
+                }
+            }
             Message::HandOver(exec) => exec(self.carry()),
         }
     }

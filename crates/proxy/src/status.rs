@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
 use lifeline_client::CredentialsStatus;
-use lifeline_fence::{Counts, Fault};
+use lifeline_fence::{Counts, Fault, PodCover};
 use lifeline_policy::{BackendView, Cause, Source, Tenant};
 use lifeline_problem::Problem;
 
@@ -78,6 +78,8 @@ pub struct FenceStatus {
     pub detour: Option<(SocketAddr, SystemTime)>,
     /// Since the start.
     pub counts: Counts,
+    /// `None` until the helper has looked at the pods, and while it stands by.
+    pub cover: Option<PodCover>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -98,7 +100,7 @@ pub enum HelperState {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ServiceStatus {
     pub address: Option<SocketAddr>,
-    /// Why the address is unknown, or why the fence cannot guard it.
+    /// Why the address is unknown.
     pub problem: Option<Problem>,
 }
 
@@ -115,7 +117,8 @@ impl FenceStatus {
         let restart = "restart the proxy";
         match self.helper {
             HelperState::Starting | HelperState::Working | HelperState::StandingBy => {
-                self.service.problem.clone()
+                let not_freed = || lifeline_node::fence::why_not_freed(self.cover.as_ref()?);
+                self.service.problem.clone().or_else(not_freed)
             }
             HelperState::Failed(fault) => Some(lifeline_node::fence::explain(fault)),
             HelperState::Stalled => Some(Problem::new("its helper does not answer", restart)),

@@ -23,6 +23,10 @@ spec:
       tolerations: {{ toJson .Values.tolerations }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       hostNetwork: true
+      # The fence finds idle pods' sockets in /proc.
+      hostPID: true
+      # By this group the proxy reads its token, once it has left root.
+      securityContext: {fsGroup: 65522}
       # The node's nameservers. The cluster's depend on the Service that this pod guards.
       dnsPolicy: Default
       enableServiceLinks: false
@@ -32,6 +36,8 @@ spec:
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [run]
+          env:
+            - {name: KUBE_LIFELINE_USER, value: "65522"}
           {{- if .Values.podMonitor.enabled }}
           ports:
             - {name: admin, containerPort: {{ .Values.ports.admin }}}
@@ -45,18 +51,26 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           securityContext:
-            # Kubernetes gives capabilities only to root. The proxy passes both to a helper, and keeps none.
+            # Kubernetes gives capabilities only to root. Each process becomes a user of its own at once.
+            # The helper keeps the first three capabilities, and the proxy none.
             runAsUser: 0
-            capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW]}
+            capabilities: {drop: [ALL], add: [NET_ADMIN, NET_RAW, BPF, SETUID, SETGID]}
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/kube-lifeline, readOnly: true}
             - {name: state, mountPath: /state}
+            - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
+            - {name: pod-names, mountPath: /var/log/containers, readOnly: true}
       volumes:
         - name: config
           configMap:
             name: {{ include "lifeline.name" . }}
         - name: state
           emptyDir: {}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup}
+        # It holds only links, whose targets are not mounted.
+        - name: pod-names
+          hostPath: {path: /var/log/containers, type: DirectoryOrCreate}

@@ -100,6 +100,10 @@ async fn respond(
     if !matches!(*request.method(), Method::GET | Method::HEAD) {
         return text(StatusCode::METHOD_NOT_ALLOWED, "this listener is read-only");
     }
+    // A scrape comes too often for that.
+    if request.uri().path() == "/status" {
+        handle.survey_pods();
+    }
     if matches!(request.uri().path(), "/status" | "/metrics") {
         handle.count_flows().await;
     }

@@ -1,60 +1,79 @@
-//! Whether the fence works here, or would.
+//! Whether the fence works here, or would, and what a pod gets from it.
 
 use lifeline_client::{ApiClient, service};
 use lifeline_fence::Fault;
-use lifeline_node::fence::{self, ServicePath};
-use lifeline_problem::Problem;
+use lifeline_node::fence;
+use lifeline_problem::{OrProblem, Problem};
 
 use super::findings::Findings;
 use super::masters::Exam;
 use super::setup::Setup;
+use crate::report::PodsReport;
 
 const CHECK: &str = "fence";
+const KERNEL_IS_FIT: &str = "this kernel has what it needs";
 
 pub(super) async fn check(setup: &Setup, exams: &[Exam], findings: &mut Findings) {
-    let running = setup.proxy.as_ref().map(|proxy| proxy.fence.as_ref());
-    let works = match running {
+    match setup.proxy.as_ref().map(|proxy| proxy.fence.as_ref()) {
         // The proxy may be in a sandbox, so its own word counts for more than a trial here.
-        Some(Some(report)) => report.problem.clone().map_or(Ok(()), Err),
+        Some(Some(report)) => match (&report.problem, &report.pods) {
+            (Some(problem), _) => findings.fail(CHECK, problem.clone()),
+            (None, Some(pods)) => add_pods(pods, setup, findings),
+            (None, None) if report.standing_by => {
+                findings.ok(
+                    CHECK,
+                    "stands by, since another proxy's is at work on this node",
+                );
+            }
+            (None, None) => findings.ok(CHECK, "on; it has yet to look at the pods"),
+        },
         _ if !setup.config.fence() => {
             let message = "off; with --fence, pods that use the kubernetes Service are freed too";
-            return findings.ok(CHECK, message);
+            findings.ok(CHECK, message);
         }
-        Some(None) => Err(Problem::new(
-            "the running proxy has no fence",
-            "restart it with the fence on",
-        )),
-        None => match lifeline_fence::check(fence::OWN_PACKETS) {
+        Some(None) => {
+            let what = "the running proxy has no fence";
+            findings.fail(CHECK, Problem::new(what, "restart it with the fence on"));
+        }
+        None => match lifeline_fence::check(fence::OWN_PACKETS, fence::PODS) {
             Err(Fault::NoCapability) => {
-                return findings.ok(CHECK, "only root can see whether it would work");
+                findings.ok(CHECK, "only root can see whether it would work");
             }
-            result => result.map_err(fence::explain),
+            Err(fault) => findings.fail(CHECK, fence::explain(fault)),
+            Ok(()) => match survey(setup, exams).await {
+                Ok(Some(pods)) => add_pods(&pods, setup, findings),
+                Ok(None) => findings.ok(CHECK, KERNEL_IS_FIT),
+                Err(problem) => findings.fail(CHECK, problem),
+            },
         },
-    };
-    match works {
-        Ok(()) => check_service(setup, exams, findings).await,
-        Err(problem) => findings.fail(CHECK, problem),
     }
 }
 
-async fn check_service(setup: &Setup, exams: &[Exam], findings: &mut Findings) {
+/// `None` if no master can tell the Service's address.
+async fn survey(setup: &Setup, exams: &[Exam]) -> Result<Option<PodsReport>, Problem> {
     let Some(serving) = exams.iter().find(|exam| exam.is_serving()) else {
-        return findings.ok(CHECK, "this kernel has what it needs");
+        return Ok(None);
     };
-    let client = ApiClient::new(serving.address);
-    let address = match service::address(&client, &setup.credentials).await {
-        Ok(address) => address,
-        Err(problem) => return findings.fail(CHECK, problem),
-    };
-    match fence::service_path(address).await {
-        ServicePath::Netfilter => {
-            let message = format!("this kernel has what it needs, and sees the way to {address}");
-            findings.ok(CHECK, message);
+    let service = service::address(&ApiClient::new(serving.address), &setup.credentials).await?;
+    let masters = exams.iter().map(|exam| exam.address).collect();
+    let cover = lifeline_fence::check_pods(service, &masters, fence::PODS)
+        .or_problem("cannot look at the pods", "allow netlink, and mount /proc")?;
+    match fence::why_not_freed(&cover) {
+        Some(problem) => Err(problem),
+        None => Ok(Some(PodsReport::from(&cover))),
+    }
+}
+
+fn add_pods(pods: &PodsReport, setup: &Setup, findings: &mut Findings) {
+    match &pods.not_detoured {
+        Some(problem) => findings.warn(CHECK, problem.clone()),
+        None => findings.ok(CHECK, &pods.summary),
+    }
+    match pods.bypass() {
+        Some(bypass) if setup.config.allow_bypass == Some(true) => {
+            findings.ok(CHECK, bypass.what())
         }
-        ServicePath::Bypass(problem) => findings.fail(CHECK, problem),
-        ServicePath::Unknown => {
-            let what = format!("this node cannot connect to the Service at {address}");
-            findings.warn(CHECK, Problem::new(what, "check that kube-proxy runs here"));
-        }
+        Some(bypass) => findings.warn(CHECK, bypass),
+        None => {}
     }
 }

@@ -243,7 +243,10 @@ async fn widen_discovery(
 
 /// It is no reason to stop, since the relay works without it.
 fn warn_unless_fence_works() {
-    match lifeline_fence::check(lifeline_node::fence::OWN_PACKETS) {
+    match lifeline_fence::check(
+        lifeline_node::fence::OWN_PACKETS,
+        lifeline_node::fence::PODS,
+    ) {
         // A dry run needs no root.
         Ok(()) | Err(Fault::NoCapability) => {}
         Err(fault) => say(&format!(

@@ -7,8 +7,40 @@ use serde_json::Value;
 
 use super::mounts::Mount;
 use crate::config::Config;
+use crate::run::USER_VARIABLE;
 
 const IMAGE: &str = concat!("localhost/kube-lifeline:", env!("CARGO_PKG_VERSION"));
+
+/// The next after the helper's.
+const PROXY_USER: u32 = 65522;
+const FENCE_CAPABILITIES: &str = "{drop: [ALL], add: [NET_ADMIN, NET_RAW, BPF, SETUID, SETGID]}";
+
+/// What the fence adds to a pod, for each place in it.
+#[derive(Default)]
+struct FenceParts {
+    pod: &'static str,
+    variable: String,
+    mounts: &'static str,
+    volumes: &'static str,
+}
+
+impl FenceParts {
+    fn new() -> FenceParts {
+        FenceParts {
+            pod: "# The fence finds idle pods' sockets in /proc.\nhostPID: true\n",
+            variable: format!("  - {{name: {USER_VARIABLE}, value: \"{PROXY_USER}\"}}\n"),
+            mounts: "  - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
+  - {name: pod-names, mountPath: /var/log/containers, readOnly: true}
+",
+            volumes: "- name: cgroups
+  hostPath: {path: /sys/fs/cgroup}
+# It holds only links, whose targets are not mounted.
+- name: pod-names
+  hostPath: {path: /var/log/containers, type: DirectoryOrCreate}
+",
+        }
+    }
+}
 
 const STATIC_POD: &str = "apiVersion: v1
 kind: Pod
@@ -146,17 +178,24 @@ pub(super) fn spec(
     };
     let no_capability = "{drop: [ALL]}";
     let security = if config.fence() {
-        let remark = "Only the fence's helper keeps the two capabilities";
-        security_context(remark, "{drop: [ALL], add: [NET_ADMIN, NET_RAW]}")
+        let remark =
+            "Each process becomes a user of its own, and only the helper keeps the first three";
+        security_context(remark, FENCE_CAPABILITIES)
     } else {
         security_context("Root owns the copies and the state folder", no_capability)
     };
     let mirror_security = security_context("Root owns the kubelet's key", no_capability);
+    let FenceParts {
+        pod: host_pid,
+        variable: user,
+        mounts: fence_mounts,
+        volumes: fence_volumes,
+    } = config.fence().then(FenceParts::new).unwrap_or_default();
     let image = quoted(image.unwrap_or(IMAGE));
     format!(
         "priorityClassName: system-node-critical
 hostNetwork: true
-dnsPolicy: Default
+{host_pid}dnsPolicy: Default
 automountServiceAccountToken: false
 enableServiceLinks: false
 terminationGracePeriodSeconds: {grace}
@@ -168,11 +207,11 @@ containers:
   - run
 {args}  env:
   - {{name: {variable}, value: /mirror}}
-  resources:
+{user}  resources:
     requests: {{cpu: 10m, memory: 16Mi}}
 {liveness}{security}  volumeMounts:
   - {{name: mirror, mountPath: /mirror, readOnly: true}}
-{state_mount}# It copies the few files that the proxy needs, so that the proxy cannot read those beside them.
+{state_mount}{fence_mounts}# It copies the few files that the proxy needs, so that the proxy cannot read those beside them.
 - name: mirror
   image: {image}
   imagePullPolicy: {pull}
@@ -186,6 +225,6 @@ containers:
 {host_mounts}volumes:
 - name: mirror
   emptyDir: {{medium: Memory}}
-{state_volume}{host_volumes}"
+{state_volume}{fence_volumes}{host_volumes}"
     )
 }

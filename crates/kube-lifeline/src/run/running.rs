@@ -232,6 +232,7 @@ impl Running {
             );
         }
         self.conditions.borrow_mut().config = problem;
+        self.conditions.borrow_mut().allows_bypass = config.allow_bypass.unwrap_or_default();
         self.listeners.serve(bound, &self.handle)?;
         if config.admin() != self.admin.as_ref().map(|(address, _)| *address) {
             self.admin = config.admin().map(|address| {

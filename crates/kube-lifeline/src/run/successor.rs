@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io::{self, Read, Seek};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -38,6 +38,10 @@ pub(super) fn own_path() -> PathBuf {
 /// The new binary's side of [`try_out`].
 pub(crate) fn stand_trial(flags: &Flags) -> Result<(), Error> {
     let handover = Handover::read(io::stdin())?;
+    if lifeline_fence::has_outdated_helper(parent_id().cast_signed()) {
+        let what = "it has a new helper for the fence, which only a restart can start";
+        return Err(Problem::new(what, "restart the proxy instead").into());
+    }
     lifeline_node::mirror::wait_until_filled(&flags.given.host());
     flags.load()?;
     flags.over_text(&handover.config)?;

@@ -214,6 +214,14 @@ fn fence_rows(screen: &mut Screen, proxy: &ProxyReport) {
     let text =
         format!("on, for the masters and {service}; {reset} flows reset, {detoured} detoured");
     screen.row(head, &text);
+    if let Some(pods) = &fence.pods {
+        let unless = if proxy.observe_only {
+            "without observe-only: "
+        } else {
+            ""
+        };
+        screen.row(NO_HEAD, &format!("{unless}{}", pods.summary));
+    }
     let is = if proxy.observe_only { "would be" } else { "is" };
     for fenced in &fence.fenced {
         let (backend, since) = (fenced.backend, brief(proxy.now - fenced.since));

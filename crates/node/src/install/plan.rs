@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use lifeline_client::Kubeconfig;
+use lifeline_fence::has_outdated_helper;
 use lifeline_files::Host;
 use lifeline_problem::{OrProblem, Problem};
 
@@ -271,9 +272,13 @@ fn file_changes(wanted: &WantedInstall, record: &Record) -> (Vec<Change>, Vec<Pa
 fn proxy_step(wanted: &WantedInstall, files: &[Change], stale: &[PathBuf]) -> ProxyStep {
     let paths: Vec<_> = files.iter().map(|each| &each.path).chain(stale).collect();
     let replaces_program = files.iter().any(|change| change.after.is_none());
+    let is_outdated = |pid| systemd::has_outdated_unit(pid) || has_outdated_helper(pid);
     if !systemd::proxy_is_in_place() || paths.iter().any(|path| systemd::is_socket_file(path)) {
         ProxyStep::StartBothUnits
-    } else if wanted.needs_restart || paths.iter().any(|path| systemd::is_unit_file(path)) {
+    } else if wanted.needs_restart
+        || paths.iter().any(|path| systemd::is_unit_file(path))
+        || systemd::service_pid().is_some_and(is_outdated)
+    {
         ProxyStep::Restart
     } else if replaces_program {
         ProxyStep::Upgrade

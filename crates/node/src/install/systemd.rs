@@ -1,5 +1,6 @@
 //! The unit files, the program that they run, and starting and stopping them.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -29,6 +30,8 @@ const UNITS: [(&str, &str); 3] = [
         include_str!("../../../../systemd/kube-lifeline-mirror.service"),
     ),
 ];
+/// The unit sets it, to a digest of itself and of the fence's drop-in.
+const UNIT_REVISION: &str = "KUBE_LIFELINE_UNIT";
 const PACKAGED_PROGRAM: &str = "/usr/bin/kube-lifeline";
 /// The unit cannot see into home folders, where `cargo install` puts the program.
 const LOCAL_PROGRAM: &str = "/usr/local/bin/kube-lifeline";
@@ -134,6 +137,20 @@ pub fn service_pid() -> Option<i32> {
     (pid != 0).then_some(pid)
 }
 
+/// Whether that process was started by another release's unit, and so has that one's sandbox.
+pub fn has_outdated_unit(pid: i32) -> bool {
+    let environment = procfs::process::Process::new(pid).and_then(|process| process.environ());
+    let running = environment
+        .ok()
+        .and_then(|mut all| all.remove(OsStr::new(UNIT_REVISION)));
+    let loaded = property(SERVICE, "Environment").unwrap_or_default();
+    let mut loaded = loaded
+        .split_whitespace()
+        .filter_map(|each| each.split_once('='));
+    let loaded = loaded.find(|(name, _)| *name == UNIT_REVISION);
+    loaded.is_some_and(|(_, revision)| running != Some(revision.into()))
+}
+
 /// The socket holds new clients meanwhile.
 pub fn restart_service() -> Result<(), Problem> {
     systemctl(&["restart", SERVICE])
@@ -197,4 +214,20 @@ pub fn lock() -> Result<File, Problem> {
         "wait for it to end",
     )?;
     Ok(folder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_units_revision_changes_with_its_settings() {
+        let (unit, drop_in) = (UNITS[0].1, fence_drop_in().1);
+        let is_setting = |line: &&str| !line.starts_with('#') && !line.contains(UNIT_REVISION);
+        let settings = unit.lines().chain(drop_in.lines()).filter(is_setting);
+        let mix = |digest: u32, byte| digest.wrapping_mul(31).wrapping_add(u32::from(byte));
+        let digest = settings.flat_map(str::bytes).fold(0, mix);
+        let line = format!("Environment={UNIT_REVISION}={digest:08x}\n");
+        assert!(unit.contains(&line), "the unit must say {line}");
+    }
 }

@@ -54,9 +54,14 @@ impl Recorder {
             self.retransmitted = 0;
         }
         // Each reading gives the time anew, a few microseconds apart, so only a clear step counts.
-        if reading.last_client_byte > seen.process.last_client_byte.map(|last| last + ms(10)) {
-            seen.process.last_client_byte = reading.last_client_byte;
+        let is_new = |time, last: Option<Time>| time > last.map(|last| last + ms(10));
+        let last_client_byte = reading.last_client_byte.max(reading.last_flow_served);
+        if is_new(last_client_byte, seen.process.last_client_byte) {
+            seen.process.last_client_byte = last_client_byte;
             seen.process.eofs_unanswered = 0;
+        }
+        if is_new(reading.last_flow_served, seen.kernel.last_flow_served) {
+            seen.kernel.last_flow_served = reading.last_flow_served;
         }
         if seen.kernel.outage.is_some() {
             seen.kernel.last_outage = Some(now);

@@ -79,6 +79,61 @@ fn set(fault: Fault) -> impl Fn(&mut World, usize) {
     move |world, master| world.set(master, fault)
 }
 
+impl World {
+    /// The tap sees a pod served every half second, for as long as it is open.
+    fn serve_a_pod(&mut self, master: usize, span: Duration) {
+        for _ in 0..span.as_millis() / 500 {
+            self.run(ms(500));
+            if self.nodes[0].fence.suspects.contains(&address(master)) {
+                self.served.insert(master, self.now);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_master_that_serves_a_pod_is_not_rejected_until_3500_ms_after_it_has_stopped() {
+    for fault in [Fault::BlackHole, Fault::Frozen] {
+        for seed in 0..12 {
+            let mut world = World::fenced(seed, &[]);
+            world.set(1, fault);
+            world.serve_a_pod(1, secs(30));
+            assert_eq!(world.ever_rejected(), [], "{fault:?}");
+            assert!(world.detour().is_some_and(|to| to != 1));
+            let took = world.within(ms(4100), |world| world.rejected() == [1]);
+            assert!(took >= ms(3490), "{took:?}");
+        }
+    }
+}
+
+#[test]
+fn a_pod_that_is_served_keeps_no_client_of_the_relay_on_a_master_that_this_host_cannot_reach() {
+    let mut world = World::fenced(3, &[Habit::Writer]);
+    let home = world.home();
+    world.set(home, Fault::BlackHole);
+    world.serve_a_pod(home, secs(2));
+    assert_eq!(world.causes(), [Cause::Unreachable]);
+}
+
+#[test]
+fn a_master_is_a_suspect_from_before_its_rejection_until_no_flow_can_reach_it() {
+    let suspects = |world: &World| world.nodes[0].fence.suspects.clone();
+    for fault in [Fault::BlackHole, Fault::Frozen, Fault::NoEtcd] {
+        let mut world = World::fenced(5, &[]);
+        assert_eq!(suspects(&world), []);
+        world.set(1, fault);
+        world.within(secs(9), |world| suspects(world) == [address(1)]);
+        let head_start = world.within(secs(9), |world| world.rejected() == [1]);
+        assert!(head_start >= secs(2), "{fault:?}: {head_start:?}");
+
+        world.run(secs(20));
+        assert_eq!(suspects(&world), [address(1)]);
+        world.endpoints = vec![0, 2];
+        world.within(secs(100), |world| suspects(world).is_empty());
+        assert_eq!(world.rejected(), [1]);
+    }
+}
+
 /// That leaves 0.4 s of the promised 4.5 s for the nudges.
 #[test]
 fn a_master_that_vanishes_or_freezes_is_rejected_in_4100_ms_and_no_sooner_than_3500() {
@@ -370,7 +425,7 @@ fn the_detour_follows_when_its_own_master_dies_and_all_is_lifted_with_the_last()
     world.within(ms(1500), |world| world.detour() == Some(3 - second));
     world.within(secs(3), |world| world.rejected().len() == 2);
     world.set_all(Fault::BlackHole);
-    world.within(ms(1500), World::is_out_of_the_way);
+    world.within(ms(1500), |world| world.nodes[0].fence.are_passive());
     assert_eq!(world.ever_rejected().len(), 2);
 }
 

@@ -112,6 +112,7 @@ struct Readings<'a> {
     local: Option<usize>,
     flows: &'a BTreeSet<usize>,
     counted_none: Option<Time>,
+    served: &'a BTreeMap<usize, Time>,
     now: Time,
     round_trip: Duration,
 }
@@ -179,6 +180,10 @@ impl Gauges for Readings<'_> {
 
     fn since_byte(&self, backend: SocketAddr) -> Option<Duration> {
         Some(self.now - self.probers.get(&master_at(backend))?.byte?)
+    }
+
+    fn since_flow_served(&self, backend: SocketAddr) -> Option<Duration> {
+        Some(self.now - *self.served.get(&master_at(backend))?)
     }
 }
 
@@ -249,6 +254,7 @@ impl World {
             local: self.local,
             flows: &self.flows,
             counted_none: self.counted_none,
+            served: &self.served,
             now: self.now,
             round_trip: self.round_trip + self.jitter / 2,
         };

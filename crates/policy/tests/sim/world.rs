@@ -82,6 +82,8 @@ pub(crate) struct World {
     pub(crate) flows: BTreeSet<usize>,
     /// When a count last found no flow at all, as one for `status` may.
     pub(crate) counted_none: Option<Time>,
+    /// When the tap last saw each master serve a pod.
+    pub(crate) served: BTreeMap<usize, Time>,
 
     pub(crate) cuts: Vec<(Time, Cut)>,
     /// Each change of any node's fence.
@@ -123,6 +125,7 @@ impl World {
             local: None,
             flows: BTreeSet::new(),
             counted_none: None,
+            served: BTreeMap::new(),
             cuts: Vec::new(),
             fence_orders: Vec::new(),
             refused: 0,

@@ -4,16 +4,17 @@ mod census;
 mod link;
 mod service;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use crate::task::{self, Task};
 use lifeline_client::Credentials;
-use lifeline_fence::{Detour, Fault, Helper, HelperReport, Targets};
+use lifeline_fence::{DataPath, Detour, Fault, Helper, HelperReport, Targets};
 use lifeline_policy::{Cause, FenceOrders, Rejection, Routes};
 use tokio::sync::{oneshot, watch};
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use self::census::FlowCounts;
@@ -31,6 +32,9 @@ pub(super) struct Fence {
     orders: FenceOrders,
     backends: BTreeSet<SocketAddr>,
     flows: FlowCounts,
+    /// When each suspect last served a flow.
+    served: BTreeMap<SocketAddr, Instant>,
+    wants_survey: bool,
     /// Whether any backend is usable.
     has_home: bool,
     wanted: watch::Sender<Targets>,
@@ -126,6 +130,8 @@ impl Fence {
             orders: FenceOrders::default(),
             backends: BTreeSet::new(),
             flows: FlowCounts::default(),
+            served: BTreeMap::new(),
+            wants_survey: false,
             has_home: false,
             wanted: watch::Sender::new(Targets {
                 yields: true,
@@ -164,13 +170,19 @@ impl Fence {
         self.is_working() || self.stands_by()
     }
 
+    /// Whether conntrack has every flow. Elsewhere only a nudge would show where an idle one leads.
+    fn can_count(&self) -> bool {
+        let path = self.status.cover.as_ref().and_then(|cover| cover.path);
+        path != Some(DataPath::BypassesNetfilter)
+    }
+
     /// Call [`Fence::publish`] afterwards, since this may call for a count.
     pub(super) fn has_flows(&self, backend: SocketAddr, max_age: Duration) -> bool {
-        self.is_counting() && self.flows.has_flows(backend, max_age)
+        self.is_counting() && (!self.can_count() || self.flows.has_flows(backend, max_age))
     }
 
     pub(super) fn flows_on(&self, backend: SocketAddr) -> Option<usize> {
-        if !self.is_counting() {
+        if !self.is_counting() || !self.can_count() {
             return None;
         }
         self.flows.last_on(backend)
@@ -183,8 +195,18 @@ impl Fence {
         }
     }
 
+    pub(super) fn survey_pods(&mut self) {
+        self.wants_survey = self.is_working();
+    }
+
+    pub(super) fn since_flow_served(&self, backend: SocketAddr) -> Option<Duration> {
+        Some(self.served.get(&backend)?.elapsed())
+    }
+
     pub(super) fn follow_routes(&mut self, routes: &Routes) {
         self.backends = routes.backends().collect();
+        self.served
+            .retain(|backend, _| self.backends.contains(backend));
         self.has_home = routes.home().is_some();
         self.publish();
     }
@@ -205,7 +227,16 @@ impl Fence {
     fn take_report(&mut self, report: HelperReport, journal: &Journal) {
         journal.freed(report.freed);
         self.flows.record(report.flows);
+        self.wants_survey = false;
+        let now = Instant::now();
+        let served = report.served.into_iter();
+        self.served
+            .extend(served.filter_map(|(backend, ago)| Some((backend, now.checked_sub(ago)?))));
         self.change(|status| {
+            status.cover = report
+                .cover
+                .or(status.cover.take())
+                .filter(|_| !report.stands_by);
             status.counts.reset += report.counts.reset;
             status.counts.detoured += report.counts.detoured;
             status.helper = if report.stands_by {
@@ -280,15 +311,16 @@ impl Fence {
 
     /// Tells the helper of any change.
     pub(super) fn publish(&self) {
+        let (orders, service) = (&self.orders, self.status.service.address);
         let mut wanted = Targets {
+            service,
+            masters: self.backends.iter().copied().collect(),
+            wants_count: self.flows.is_wanted(),
+            wants_survey: self.wants_survey,
             yields: true,
             ..Targets::default()
         };
-        if self.flows.is_wanted() {
-            wanted.counted.extend(&self.backends);
-        }
         if self.mode == CutMode::Enforce {
-            let (orders, service) = (&self.orders, self.status.service.address);
             wanted.rejected = orders.rejected.iter().map(|each| each.backend).collect();
             wanted.dead.clone_from(&orders.rejected_behind_service);
             wanted.unreachable.clone_from(&orders.unreachable);
@@ -297,7 +329,10 @@ impl Fence {
             }
             // One whose upstream or credentials are wrong must not keep a sound one from working.
             let can_see = self.has_home && service.is_some();
-            wanted.yields = !can_see && *orders == FenceOrders::default();
+            wanted.yields = !can_see && orders.are_passive();
+            if !wanted.yields {
+                wanted.suspects.clone_from(&orders.suspects);
+            }
         }
         if *self.wanted.borrow() != wanted {
             self.wanted.send_replace(wanted);

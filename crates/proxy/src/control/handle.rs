@@ -49,6 +49,11 @@ impl Handle {
         self.outbox.send(Message::Configure(options.into()));
     }
 
+    /// Has the fence look at the pods anew, if it may. [`Handle::count_flows`] waits for that too.
+    pub fn survey_pods(&self) {
+        self.outbox.send(Message::SurveyPods);
+    }
+
     /// Brings the next status's counts of flows up to date, unless that takes too long.
     pub async fn count_flows(&self) {
         let (done, counted) = oneshot::channel();

@@ -91,6 +91,7 @@ fn orders_of(fence: &CarriedFence) -> FenceOrders {
         // The policy's first pass narrows these down, before the helper has had an order.
         rejected_behind_service: rejected.iter().map(|each| each.backend).collect(),
         unreachable: Vec::new(),
+        suspects: Vec::new(),
         rejected,
         detour,
     }

@@ -17,6 +17,7 @@ pub(super) enum Message {
     Report(oneshot::Sender<Status>),
     /// The sender is dropped when that is done.
     CountFlows(oneshot::Sender<()>),
+    SurveyPods,
     /// It is called at once, so nothing on this thread moves in between.
     HandOver(Box<dyn FnOnce(Carried)>),
 }

@@ -56,4 +56,8 @@ impl Gauges for Readings<'_> {
     fn since_byte(&self, backend: SocketAddr) -> Option<Duration> {
         self.snapshot.borrow().links.get(&backend)?.since_byte()
     }
+
+    fn since_flow_served(&self, backend: SocketAddr) -> Option<Duration> {
+        self.fence?.since_flow_served(backend)
+    }
 }

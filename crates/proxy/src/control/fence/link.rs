@@ -16,6 +16,8 @@ use crate::control::message::{FenceNews, Message, Outbox};
 use crate::status::HelperState;
 
 const RENEWAL: Duration = Duration::from_secs(1);
+/// Each report says what a suspect has served, and that must be heard before its verdict.
+const RENEWAL_WITH_A_SUSPECT: Duration = Duration::from_millis(250);
 
 /// Returns when the helper has ended.
 pub(super) async fn run(helper: Helper, wanted: watch::Receiver<Targets>, outbox: Outbox) {
@@ -32,6 +34,11 @@ async fn converse(
     loop {
         let targets = wanted.borrow_and_update().clone();
         let rejects = !targets.rejected.is_empty();
+        let renewal = if targets.suspects.is_empty() {
+            RENEWAL
+        } else {
+            RENEWAL_WITH_A_SUSPECT
+        };
         let sent = Instant::now();
         let reply = exchange(&mut channel, &Order::new(targets), outbox).await?;
         pass_on(reply, outbox);
@@ -40,7 +47,7 @@ async fn converse(
         // on its way. Otherwise the helper never speaks unasked, and only its end ends the wait.
         loop {
             tokio::select! {
-                _ = timeout_at(sent + RENEWAL, wanted.changed()) => break,
+                _ = timeout_at(sent + renewal, wanted.changed()) => break,
                 _ = channel.fill_buf() => {}
             }
             pass_on(read_report(&mut channel).await?, outbox);

@@ -1,0 +1,48 @@
+//! Sends a client a segment in the name of the address that it dialled.
+
+use std::io;
+
+use crate::client::Client;
+use crate::link::LinkSocket;
+use crate::raw::RawSockets;
+use crate::segment::{self, Segment};
+
+pub(crate) struct Forger {
+    routed: RawSockets,
+    /// `None` where a sandbox forbids packet sockets.
+    on_link: Option<LinkSocket>,
+}
+
+impl Forger {
+    pub(crate) fn open() -> io::Result<Forger> {
+        Ok(Forger {
+            routed: RawSockets::open()?,
+            on_link: LinkSocket::open().ok(),
+        })
+    }
+
+    /// Makes an idle client speak. TCP answers a segment that is outside its window with an ACK,
+    /// which has the number that a reset needs.
+    pub(crate) fn nudge(&self, client: &Client) {
+        if let Some(packet) = segment::bare_ack(client.dialled, client.local) {
+            self.send(&packet, client);
+        }
+    }
+
+    /// The client ignores it, unless it has sent `segment`.
+    pub(crate) fn reset(&self, client: &Client, segment: &Segment) {
+        if let Some(packet) = segment.reset(client.dialled, client.local) {
+            self.send(&packet, client);
+        }
+    }
+
+    /// A network policy or the host's firewall may drop what is routed to a pod. Routing is for
+    /// this host's own clients, and it makes the kernel look for a pod that it forgot.
+    fn send(&self, packet: &[u8], client: &Client) {
+        let ip = client.local.ip();
+        match (&self.on_link, client.link) {
+            (Some(socket), Some(pod)) => _ = socket.send(packet, ip, pod),
+            _ => self.routed.send(packet, ip),
+        }
+    }
+}

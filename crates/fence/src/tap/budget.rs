@@ -1,0 +1,88 @@
+//! Bounds what the tap reads, and keeps one busy pod or flow from crowding the others out.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+const PERIOD: Duration = Duration::from_millis(500);
+/// Segments in a period: in all, and from one source.
+const TOTAL: u32 = 8192;
+const SHARE: u32 = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Source {
+    Link(i32),
+    /// A client's. On the way out, nothing else tells one pod's flow from another's.
+    Port(u16),
+}
+
+impl Source {
+    pub(super) fn link(&self) -> Option<u32> {
+        match *self {
+            Source::Link(interface) => Some(interface as u32),
+            Source::Port(_) => None,
+        }
+    }
+
+    pub(super) fn port(&self) -> Option<u32> {
+        match *self {
+            Source::Port(port) => Some(port.into()),
+            Source::Link(_) => None,
+        }
+    }
+}
+
+/// That of one period.
+pub(super) struct Budget {
+    pub(super) ends: Instant,
+    /// Those that have had their share.
+    pub(super) muted: Vec<Source>,
+    total: u32,
+    shares: BTreeMap<Source, u32>,
+}
+
+impl Budget {
+    pub(super) fn new(now: Instant) -> Budget {
+        Budget {
+            ends: now + PERIOD,
+            muted: Vec::new(),
+            total: 0,
+            shares: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.total >= TOTAL
+    }
+
+    /// For one segment. Says whether that has muted its source.
+    pub(super) fn charge(&mut self, source: Option<Source>) -> bool {
+        if self.is_spent() {
+            return false;
+        }
+        self.total += 1;
+        let Some(source) = source else {
+            return false;
+        };
+        let used = self.shares.entry(source).or_default();
+        *used += 1;
+        let is_over = *used == SHARE;
+        self.muted.extend(is_over.then_some(source));
+        is_over
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_busy_source_is_muted_once_and_many_quiet_ones_spend_the_budget() {
+        let mut budget = Budget::new(Instant::now());
+        let mutes = (0..2 * SHARE).filter(|_| budget.charge(Some(Source::Link(7))));
+        assert_eq!(mutes.count(), 1);
+        assert!(!budget.is_spent());
+        (0..=u16::MAX).for_each(|port| _ = budget.charge(Some(Source::Port(port))));
+        assert!(budget.is_spent() && budget.shares.len() <= TOTAL as usize);
+        assert_eq!(budget.muted, [Source::Link(7)]);
+    }
+}

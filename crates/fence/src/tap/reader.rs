@@ -1,0 +1,164 @@
+//! An open tap: it reads segments within its budget, and acts on what they show.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::budget::{Budget, Source};
+use super::filter;
+use super::watch::{Finding, Sight, Subjects, Watch};
+use crate::client::Client;
+use crate::forger::Forger;
+use crate::link::LinkSocket;
+use crate::message::{Freed, HelperReport, Signature};
+use crate::segment::{LONGEST_HEADERS, Segment};
+use crate::survey::Hidden;
+
+/// In one report.
+const MOST_FREED: usize = 1024;
+
+pub(super) struct Reader {
+    socket: Arc<LinkSocket>,
+    forger: Arc<Forger>,
+    watch: Watch,
+    hidden: Arc<[Hidden]>,
+    budget: Budget,
+    lease_ends: Instant,
+    /// These three are since the last report.
+    resets: u64,
+    freed: BTreeSet<Freed>,
+    served: BTreeMap<SocketAddr, Instant>,
+}
+
+impl Reader {
+    pub(super) fn new(socket: Arc<LinkSocket>, forger: Arc<Forger>, own: Signature) -> Reader {
+        let now = Instant::now();
+        Reader {
+            socket,
+            forger,
+            watch: Watch::new(own.ttl),
+            hidden: Arc::default(),
+            budget: Budget::new(now),
+            lease_ends: now,
+            resets: 0,
+            freed: BTreeSet::new(),
+            served: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn reads(&self, socket: &Arc<LinkSocket>) -> bool {
+        Arc::ptr_eq(&self.socket, socket)
+    }
+
+    pub(super) fn has_lease(&self) -> bool {
+        Instant::now() < self.lease_ends
+    }
+
+    pub(super) fn follow(
+        &mut self,
+        subjects: Subjects,
+        hidden: &Arc<[Hidden]>,
+        lease_ends: Instant,
+    ) -> io::Result<()> {
+        self.lease_ends = lease_ends;
+        if !Arc::ptr_eq(&self.hidden, hidden) {
+            self.hidden = hidden.clone();
+            self.watch.know(hidden.iter().map(|each| each.client));
+        }
+        if self.watch.subjects != subjects {
+            self.watch.subjects = subjects;
+            self.update_filter()?;
+        }
+        Ok(())
+    }
+
+    fn update_filter(&self) -> io::Result<()> {
+        let Subjects {
+            service, suspects, ..
+        } = &self.watch.subjects;
+        let to: Vec<_> = service.iter().chain(suspects).copied().collect();
+        let program = filter::program(&to, suspects, &self.budget.muted);
+        self.socket.replace_filter(&program)
+    }
+
+    /// How long until there is a budget again.
+    pub(super) fn rest(&self) -> Duration {
+        if !self.budget.is_spent() {
+            return Duration::ZERO;
+        }
+        self.budget.ends.saturating_duration_since(Instant::now())
+    }
+
+    pub(super) fn nudge(&mut self, client: Client) {
+        self.watch.nudged(client, Instant::now());
+        self.forger.nudge(&client);
+    }
+
+    pub(super) fn read(&mut self, most: usize) {
+        let now = Instant::now();
+        if now >= self.budget.ends {
+            let ended = std::mem::replace(&mut self.budget, Budget::new(now));
+            if !ended.muted.is_empty() {
+                _ = self.update_filter();
+            }
+        }
+        let mut packet = [0; LONGEST_HEADERS];
+        for _ in 0..most {
+            let Ok(received) = self.socket.receive(&mut packet) else {
+                return;
+            };
+            let sight = if received.is_leaving {
+                Sight::LeavesBy(received.link.interface)
+            } else {
+                Sight::ArrivesFrom(received.link)
+            };
+            let segment = Segment::parse(&packet[..received.length]);
+            if self.budget.charge(self.source(segment.as_ref(), sight)) {
+                // After a failure the source is not muted, and the budget still holds.
+                _ = self.update_filter();
+            }
+            if let Some(segment) = segment {
+                self.act_on(&segment, sight);
+            }
+        }
+    }
+
+    /// A master's replies share one link, so they go by the client's port too.
+    fn source(&self, segment: Option<&Segment>, sight: Sight) -> Option<Source> {
+        let is_reply = |segment: &&Segment| self.watch.subjects.suspects.contains(&segment.source);
+        match (segment.filter(is_reply), sight) {
+            (Some(reply), _) => Some(Source::Port(reply.destination.port())),
+            (None, Sight::ArrivesFrom(link)) => Some(Source::Link(link.interface)),
+            (None, Sight::LeavesBy(_)) => Some(Source::Port(segment?.source.port())),
+        }
+    }
+
+    fn act_on(&mut self, segment: &Segment, sight: Sight) {
+        let now = Instant::now();
+        match self.watch.see(segment, sight, now) {
+            Some(Finding::Served) => _ = self.served.insert(segment.source, now),
+            Some(Finding::Stuck(clients)) if self.has_lease() => {
+                for client in &clients {
+                    self.forger.reset(client, segment);
+                }
+                self.resets += 1;
+                if segment.acknowledgement.is_some() && self.freed.len() < MOST_FREED {
+                    self.freed.extend(clients.first().map(|client| Freed {
+                        server: segment.destination,
+                        client: client.local.ip(),
+                    }));
+                }
+            }
+            Some(Finding::Stuck(_)) | None => {}
+        }
+    }
+
+    pub(super) fn report(&mut self, report: &mut HelperReport) {
+        report.counts.reset += std::mem::take(&mut self.resets);
+        report.freed.extend(std::mem::take(&mut self.freed));
+        let served = std::mem::take(&mut self.served).into_iter();
+        report.served = served.map(|(server, at)| (server, at.elapsed())).collect();
+    }
+}
