@@ -127,5 +127,6 @@ if __name__ == "__main__":
             "fence": partial(fence.failover, race.cluster),
             "fence-harm": partial(fence_harm.harm, race.cluster),
             "fence-cost": partial(fence.cost, race.cluster),
+            "tap-cost": partial(fence.cost_of_the_tap, race.cluster),
         }
         run_parts(parts, rounds=10)

@@ -9,6 +9,9 @@ from data_path import LOAD, load
 from report import NEVER, Samples
 from rig.clients import Newcomers, Writer
 from rig.cluster import Cluster, Master, stopped
+from rig.data_paths import BridgePlugin
+from rig.ebpf import TcAndRedirects
+from rig.plugged import PluggedNode
 from rig.pods import Node
 from rig.shell import wait_for
 from rig.twins import twins
@@ -96,4 +99,23 @@ def cost(cluster: Cluster, rounds: int) -> str:
                 samples.add("A pod's new connections a second", kind, CONNECTIONS / (time.monotonic() - start))
                 # Or the table would fill with closed connections.
                 nodes[kind].host.run("conntrack", "--delete", "--dst", server.ip)
+    return samples.table(KINDS, ratio=lambda row: samples.quartiles_of_ratios(row, FENCED, UNFENCED))
+
+
+def cost_of_the_tap(cluster: Cluster, rounds: int) -> str:
+    """What a pod's bulk transfer to another host pays, while its node has lost a master."""
+    samples, server = Samples(), cluster.network.host("server")
+    address = f"{server.ip}:6443"
+    with ExitStack() as stack:
+        stack.callback(server.start("serve", LOAD, "serve", address, server.folder).stop)
+        wait_for("the server", (server.folder / "ca.crt").exists)
+        for row, path in (("Through netfilter, GB/s", BridgePlugin), ("By eBPF redirects, GB/s", TcAndRedirects)):
+            with PluggedNode(cluster, path) as fenced, PluggedNode(cluster, path) as unfenced:
+                pods = {FENCED: fenced.start().pod, UNFENCED: unfenced.start_kube_proxy().pod}
+                with cluster.network.parted(fenced.host, cluster.masters[0].host):
+                    wait_for("a rejection", fenced.dead)
+                    for _ in range(3 * rounds):
+                        for kind in random.sample(KINDS, len(KINDS)):
+                            samples.add(row, kind, load(pods[kind], "bulk", address, 1, 0.5)[0] / 0.5e9)
+                    assert fenced.has_tap()
     return samples.table(KINDS, ratio=lambda row: samples.quartiles_of_ratios(row, FENCED, UNFENCED))

@@ -12,6 +12,7 @@ from rig.clients import Watcher
 from rig.pki import API_NAME
 from rig.pods import SERVICE, Pod, ruleset
 from rig.proxy import read_status
+from rig.sandboxed import assert_each_process_has_the_least, assert_frees_and_detours_past_netfilter
 from rig.session import Session
 from rig.shell import DIST, KUBE_BIN, REPOSITORY, attempt, run, wait_for
 
@@ -111,13 +112,7 @@ def test_install_upgrade_and_uninstall(cluster, figure):
         box.start_kube_proxy(f"{API_NAME}:6443")
         assert "healthy" in kubectl("exec", "daemonset/kube-lifeline-fence", "--", "/kube-lifeline", "status")
         assert_frees_a_pod(cluster.masters[1])
-        helper = box.run("pgrep", "-x", "lifeline-fence").strip()
-        proxy = box.run("ps", "-o", "ppid=", helper).strip()
-        assert re.findall(r"CapPrm:\s+0*(\w+)", box.run("cat", f"/proc/{proxy}/status", f"/proc/{helper}/status")) == [
-            "0",
-            "3000",
-        ]
-
+        proxy = assert_each_process_has_the_least(box)
         assert box.secrets_within_reach(proxy, "/") == set()
         assert read_status(box.host)["coverage"]["fenced"]
 
@@ -143,6 +138,7 @@ def test_install_upgrade_and_uninstall(cluster, figure):
         assert_frees_a_pod(cluster.masters[2])
         assert "kube-lifeline-2" not in ruleset(box.host, "tables") and read_status(box.host)["coverage"]["fenced"]
         box.run("kube-lifeline", "uninstall", "--yes")
+        assert_frees_and_detours_past_netfilter(box, ADMIN_PORT)
 
         helm("uninstall", "kube-lifeline", "--wait")
         wait_for("no table", lambda: "kube-lifeline" not in ruleset(box.host, "tables"), 60)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import time
 from contextlib import contextmanager
@@ -10,23 +9,13 @@ from pathlib import Path
 
 from rig.box import Box
 from rig.clients import PROXY, Watcher
-from rig.machine import BUSYBOX
-from rig.network import Namespace
-from rig.pods import MASQUERADE, SERVICE, Node, ruleset
+from rig.pods import Node, ruleset
 from rig.proxy import Proxy, read_status
+from rig.sandboxed import BPF, NET_ADMIN, NET_RAW, capabilities
 from rig.session import Session
 from rig.shell import LIFELINE, wait_for
 
-NET_ADMIN, NET_RAW, DAC_READ_SEARCH, NET_BIND_SERVICE = (1 << bit for bit in (12, 13, 2, 10))
-
-
-def capabilities(status):
-    """All that any thread has or could raise, from the text of its `status` files."""
-    held = 0
-    for mask in re.findall(r"^Cap(?:Inh|Prm|Eff|Amb):\s+(\w+)", status, re.M):
-        held |= int(mask, 16)
-    assert "NoNewPrivs:\t1" in status and "NoNewPrivs:\t0" not in status
-    return held
+DAC_READ_SEARCH, NET_BIND_SERVICE = 1 << 2, 1 << 10
 
 
 def capabilities_of(pid):
@@ -55,7 +44,7 @@ def only_the_helper_may_touch_the_network_and_both_outlive_a_reload(cluster):
     with Node(cluster) as node:
         node.start()
         assert capabilities_of(node.daemon.process.pid) == DAC_READ_SEARCH | NET_BIND_SERVICE
-        assert capabilities_of(node.helper()) == NET_ADMIN | NET_RAW
+        assert capabilities_of(node.helper()) == NET_ADMIN | NET_RAW | BPF
         assert node.host.run("ss", "-Hlx", "state", "listening") == ""
         for pid in node.daemon.pids():
             os.kill(pid, signal.SIGHUP)
@@ -64,12 +53,13 @@ def only_the_helper_may_touch_the_network_and_both_outlive_a_reload(cluster):
             (node.host.folder / "ruleset.log").write_text(ruleset(node.host, "table", "inet", "kube-lifeline"))
         wait_for("a healthy node", lambda: node.command("status")[0] == 0)
         code, output = node.command("doctor", *node.flags)
-        assert code == 0 and "sees the way to 10.96.0.1:443" in output, output
+        assert code == 0 and "pods are freed and detoured, by nftables" in output, output
 
 
 def no_rule_outlives_sigkill(cluster):
     with Node(cluster) as node:
-        node.start()
+        # As under systemd, whoever adopts the helper is in another session.
+        node.start(3, "setsid")
         with fencing(cluster, node):
             # A stopped helper cannot notice that its channel has closed.
             os.kill(node.helper(), signal.SIGSTOP)
@@ -149,75 +139,6 @@ def without_the_capabilities_the_relay_serves_and_says_why(cluster):
         assert_explained(cluster, proxy, "CAP_NET_ADMIN and CAP_NET_RAW", "start it as root")
 
 
-def on_a_data_path_that_bypasses_netfilter_the_relay_serves_and_says_why(cluster):
-    with Proxy(cluster, "--fence") as proxy:
-        # As eBPF would, this translates the Service's address where conntrack cannot see it.
-        (service, port), master = SERVICE, cluster.masters[0].ip
-        rules = f"""table ip bypass {{
-            set ports {{ type inet_service; flags dynamic; }}
-            chain out {{ type route hook output priority -400;
-                ip daddr {service} update @ports {{ tcp sport }} notrack ip daddr set {master} tcp dport set 6443; }}
-            chain back {{ type filter hook prerouting priority -400;
-                ip saddr {master} tcp dport @ports notrack ip saddr set {service} tcp sport set {port}; }}
-            }}"""
-        proxy.host.run("nft", "-f", "-", stdin=rules)
-        proxy.start()
-        assert_explained(cluster, proxy, "bypass netfilter", "leave Services to kube-proxy")
-
-
-def a_plugin_that_takes_pods_past_netfilter_is_named(cluster):
-    with Node(cluster) as node:
-        node.host.ip_commands("link add bpfin.cali type veth peer name bpfout.cali")
-        assert_explained(cluster, node.start(), "Calico's eBPF data plane")
-
-
-def start_real_pod(box):
-    """The kubelet runs it, and the plugin `ptp` gives it an address. The test's clients join its network."""
-    box.run("sh", "-c", "mkdir -p /opt/cni && cp -rT /usr/lib/cni /opt/cni/bin")
-    addresses = {"type": "host-local", "subnet": "10.244.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}
-    plugins = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": addresses}]}
-    box.host.sysctl("net/ipv4/ip_forward", 1)
-    box.host.run("nft", "-f", "-", stdin=MASQUERADE)
-    box.write("/etc/cni/net.d/10-pods.conflist", json.dumps(plugins))
-    box.run("systemctl", "restart", "containerd")
-    container = {"name": "main", "image": BUSYBOX, "imagePullPolicy": "Never", "command": ["/busybox", "sleep", "4242"]}
-    metadata = {"name": "web", "namespace": "shop"}
-    manifest = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [container]}}
-    box.write("/etc/kubernetes/manifests/web.yaml", json.dumps(manifest))
-    pid = wait_for("the pod", lambda: box.run("pgrep", "--full", "^/busybox sleep 4242"), 40).strip()
-    network, name = Path(f"/proc/{box.init}/root/proc/{pid}/ns/net"), f"pod-{box.name}"
-    return Namespace(name, "10.244.0.2", box.host.folder.with_name(name), network)
-
-
-def under_systemd_install_turns_it_on_and_uninstall_leaves_nothing(cluster):
-    with Box(cluster) as box:
-        box.start_node().install_package()
-        pod, before = start_real_pod(box), box.snapshot()
-        box.start_kube_proxy(f"{cluster.masters[1].ip}:6443")
-        for first in (["--fence"], []):
-            box.run("kube-lifeline", "install", "--yes", *first)
-            kubelet = box.main_pid("kubelet")
-            box.run("kube-lifeline", "install", "--yes", "--fence")
-            assert box.main_pid("kubelet") == kubelet
-            wait_for("the fence", lambda: (fence := read_status(box.host)["fence"])["active"] and fence["service"])
-
-            proxy = box.main_pid("kube-lifeline")
-            helper = box.run("cat", f"/proc/{proxy}/task/{proxy}/children").strip()
-            held = [capabilities(box.run("sh", "-c", f"cat /proc/{pid}/task/*/status")) for pid in (proxy, helper)]
-            assert held == [0, NET_ADMIN | NET_RAW]
-
-            victim = cluster.masters[0]
-            watcher = wait_for("the Service", lambda v=victim: Watcher(cluster, pod, lambda: SERVICE).settle(v.ip))
-            with watcher, cluster.network.parted(box.host, victim.host):
-                wait_for("a free watch", lambda watcher=watcher: watcher.cut_at, 10)
-            wait_for("the pod's name", lambda: f"shop/web-{box.name} ({pod.ip})" in box.lifeline("status")[1], 5)
-            box.run("kube-lifeline", "uninstall", "--yes")
-            assert "kube-lifeline" not in ruleset(box.host, "tables")
-            assert [line for line in box.snapshot()[0].splitlines() if "kube-proxy" not in line] == before[
-                0
-            ].splitlines()
-
-
 def on_a_kernel_without_nftables_the_relay_serves_and_says_why(cluster):
     with Box(cluster) as box:
         box.start_node().install("--fence")
@@ -241,9 +162,6 @@ SIDE_BY_SIDE = [
     a_flush_and_a_restart_of_kube_proxy_break_nothing,
     a_master_that_fails_only_new_connections_gets_a_detour_and_keeps_its_clients,
     without_the_capabilities_the_relay_serves_and_says_why,
-    on_a_data_path_that_bypasses_netfilter_the_relay_serves_and_says_why,
-    a_plugin_that_takes_pods_past_netfilter_is_named,
-    under_systemd_install_turns_it_on_and_uninstall_leaves_nothing,
     on_a_kernel_without_nftables_the_relay_serves_and_says_why,
 ]
 

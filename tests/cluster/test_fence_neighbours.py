@@ -4,8 +4,9 @@ import signal
 import socket
 import time
 
+from rig.data_paths import POD_RANGE
 from rig.pki import API_NAME
-from rig.pods import POD_RANGE, Node, generation, ruleset, with_rules
+from rig.pods import Node, generation, ruleset, with_rules
 from rig.proxy import read_admin, read_status
 from rig.shell import LIFELINE, wait_for
 

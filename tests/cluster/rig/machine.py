@@ -5,11 +5,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+from .cgroups import joining, scratch_cgroup
 from .network import Host
 from .shell import DIST, KUBE_BIN, OLD_KUBE_BIN, REPOSITORY, Daemon, attempt, run, wait_for
 
@@ -60,14 +61,12 @@ class Machine:
         self.power_on()
 
     def power_on(self) -> None:
-        mounts = run("findmnt", "--noheadings", "--types", "cgroup2", "--output", "TARGET")
-        self.cgroup = Path(mounts.splitlines()[0], f"kube-lifeline-test-{uuid.uuid4().hex}")
-        self.cgroup.mkdir()
-        join = ["sh", "-ec", 'echo 0 >"$0/cgroup.procs"; exec "$@"', self.cgroup]
+        self._powered = ExitStack()
+        self.cgroup = self._powered.enter_context(scratch_cgroup())
         apart = ["nsenter", f"--net={self.host.namespace}", "unshare", *"-mpCui --fork --kill-child".split()]
         shared = [DIST, KUBE_BIN, OLD_KUBE_BIN, self.shared]
         boot = [sys.executable, "-I", Path(__file__).with_name("boot.py"), self.host.folder, *shared]
-        self.daemon = Daemon(self.host.folder / "boot.log", *join, *apart, *boot)
+        self.daemon = Daemon(self.host.folder / "boot.log", *joining(self.cgroup), *apart, *boot)
         self.init = wait_for("box", lambda: self.daemon.pids()[1:])[0]
         self.enter = [
             "nsenter",
@@ -86,11 +85,8 @@ class Machine:
     def power_off(self) -> None:
         with (self.host.folder / "journal.log").open("a") as log:
             log.write(self.attempt("journalctl", "--no-pager", "--output=short-precise").stdout)
-        (self.cgroup / "cgroup.kill").write_text("1")
+        self._powered.close()
         self.daemon.stop()
-        wait_for("empty box", lambda: "populated 0" in (self.cgroup / "cgroup.events").read_text())
-        for folder in [*sorted((each for each in self.cgroup.rglob("*") if each.is_dir()), reverse=True), self.cgroup]:
-            folder.rmdir()
 
     def reboot(self) -> None:
         """As after a power cut. Only the files stay."""

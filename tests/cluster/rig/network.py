@@ -11,12 +11,15 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from .shell import Daemon, attempt, run
+
+T = TypeVar("T")
 
 SUBNET = "10.77.0"
 SUBNET_V6 = "fd00:77:"
@@ -56,8 +59,12 @@ class Namespace:
             if LIBC.setns(namespace.fileno(), CLONE_NEWNET) != 0:
                 raise OSError(ctypes.get_errno(), "setns")
 
+    def call(self, function: Callable[[], T]) -> T:
+        """In the namespace."""
+        return self._thread.submit(function).result()
+
     def socket(self, kind: int = socket.SOCK_STREAM, family: int = socket.AF_INET, protocol: int = 0) -> socket.socket:
-        return self._thread.submit(socket.socket, family, kind, protocol).result()
+        return self.call(lambda: socket.socket(family, kind, protocol))
 
     def run(self, *command: object, stdin: str = "") -> str:
         return run(*self.enter, *command, stdin=stdin)
@@ -65,8 +72,8 @@ class Namespace:
     def ip_commands(self, *lines: str) -> None:
         self.run("ip", "-batch", "-", stdin="".join(f"{line}\n" for line in lines))
 
-    def sysctl(self, name: str, value: int) -> None:
-        self._thread.submit(Path("/proc/sys", name).write_text, str(value)).result()
+    def sysctl(self, name: str, value: object) -> None:
+        self.call(lambda: Path("/proc/sys", name).write_text(str(value)))
 
     def start(self, name: str, *command: object) -> Daemon:
         return Daemon(self.folder / f"{name}.log", *self.enter, *command)

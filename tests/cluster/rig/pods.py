@@ -13,6 +13,7 @@ from typing import Any, Self
 from .box import KUBE_PROXY_FLAGS
 from .clients import Watcher, Writer
 from .cluster import Cluster, Master
+from .data_paths import MASQUERADE, POD_RANGE, POD_RANGE_V6
 from .network import Host, Namespace
 from .pki import API_NAME
 from .proxy import Proxy
@@ -21,9 +22,6 @@ from .shell import KUBE_BIN, OLD_KUBE_BIN, Daemon, wait_for
 
 SERVICE = ("10.96.0.1", 443)
 NETLINK_NETFILTER = 12
-POD_RANGE, POD_RANGE_V6 = "10.244.0.0/16", "fd00:244::/64"
-MASQUERADE = f"""table inet plugin {{ chain out {{ type nat hook postrouting priority 110;
-    ip saddr {POD_RANGE} masquerade; ip6 saddr {POD_RANGE_V6} masquerade; }}; }}"""
 
 
 class Pod(Namespace):
@@ -78,11 +76,15 @@ class Node(Proxy):
     """Its proxy has the fence on, and may be left unstarted as a control. `mode` is kube-proxy's, or 1.18."""
 
     kube_proxy: Daemon
+    service, server = SERVICE, f"{API_NAME}:6443"
 
     def __init__(self, cluster: Cluster, *flags: object, mode: str = "nftables", bridge: bool = False) -> None:
         super().__init__(cluster, "--fence", *flags)
-        self.mode, self.pod = mode, Pod(self.host, bridge)
-        self.service, self.server, self.own_ip = SERVICE, f"{API_NAME}:6443", self.host.ip
+        self.mode, self.own_ip = mode, self.host.ip
+        self.pod = self.first_pod(bridge)
+
+    def first_pod(self, bridge: bool) -> Namespace:
+        return Pod(self.host, bridge)
 
     def start_kube_proxy(self) -> Self:
         """It dials the masters' name, as kubeadm sets it up."""
@@ -102,14 +104,14 @@ class Node(Proxy):
     def register(self, node: object) -> None:
         self.cluster.api("/api/v1/nodes", "POST", node)
 
-    def visit_service(self) -> int:
-        with Session(self.pod, self.service, self.cluster.context(), timeout=2) as session:
+    def visit_service(self, place: Namespace | None = None) -> int:
+        with Session(place or self.pod, self.service, self.cluster.context(), timeout=2) as session:
             return session.request("/version")[0]
 
-    def start(self, usable: int = 3) -> Self:
+    def start(self, usable: int = 3, *prefix: object) -> Self:
         if not hasattr(self, "kube_proxy"):
             self.start_kube_proxy()
-        super().start(usable)
+        super().start(usable, *prefix)
         wait_for("the Service's address", lambda: self.fence()["service"])
         return self
 

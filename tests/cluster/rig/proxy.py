@@ -50,8 +50,12 @@ class Proxy:
         (draft := self.identity.with_suffix(".tmp")).symlink_to(identity)
         draft.rename(self.identity)
 
-    def start(self, usable: int = 3) -> Self:
-        self.daemon = self.host.start("kube-lifeline", self.program, "run", *self.flags)
+    def launch(self, *prefix: object) -> Daemon:
+        return self.host.start("kube-lifeline", *prefix, self.program, "run", *self.flags)
+
+    def start(self, usable: int = 3, *prefix: object) -> Self:
+        """`prefix` is a command that runs it."""
+        self.daemon = self.launch(*prefix)
         self.wait_usable(usable)
         return self
 
