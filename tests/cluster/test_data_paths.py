@@ -40,8 +40,7 @@ def twins(cluster):
         fenced, controls = (
             on_each(lambda kind: stack.enter_context(PluggedNode(cluster, kind)), WHAT_PODS_GET) for _ in range(2)
         )
-        on_each(PluggedNode.start_kube_proxy, controls)
-        on_each(PluggedNode.start, fenced)
+        on_each(PluggedNode.start_kube_proxy, fenced + controls)
         yield fenced, controls
 
 
@@ -70,6 +69,9 @@ def pods_of(twins, victim, spared):
     cluster = victim.cluster
     cluster.lead_etcd_elsewhere(victim)
     with ExitStack() as stack:
+        # A fresh proxy for each test, since the last one still avoids the victim.
+        for node in on_each(PluggedNode.start, twins[0]):
+            stack.callback(node.daemon.stop)
         fenced, controls = (
             on_each(lambda node: stack.enter_context(pods_on(node, victim, spared)), nodes) for nodes in twins
         )
@@ -87,9 +89,9 @@ def assert_none_is_cut(all_pods):
 def assert_all_are_freed(fenced, figure, what, start, target):
     for each in fenced:
         freed = [wait_for(f"{each.name}: {who}", lambda it=it: it.cut_at, 20)[0] for who, it in each.stuck.items()]
-        served = wait_for(f"{each.name}: service", lambda each=each: each.stuck["writer"].served_after_cut, 15)
+        wait_for(f"{each.name}: service", lambda each=each: each.stuck["writer"].served_after_cut, 15)
         assert min(freed) - start > 3, each.name
-        figure(f"{each.name}, {what}: last flow freed, and the writer served", max(*freed, served) - start, target)
+        figure(f"{each.name}, {what}: last flow freed", max(freed) - start, target)
 
 
 def assert_new_connections_are_detoured(fenced):

@@ -1,6 +1,5 @@
 """The fence frees the clients that do not go through the relay, beside a real kube-proxy."""
 
-import itertools
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +8,9 @@ from contextlib import ExitStack
 import pytest
 from rig.clients import Newcomers, Watcher, Writer
 from rig.cluster import Master, stopped
+from rig.ebpf import AtConnect, AtConnectAndRedirects, TcAndRedirects, TcBesideKubeProxy
 from rig.pki import API_NAME
+from rig.plugged import PluggedNode
 from rig.pods import Node
 from rig.proxy import read_admin
 from rig.session import Session
@@ -110,9 +111,11 @@ def test_every_client_is_freed_from_a_master_that(cluster, nodes, figure, fault,
 
 
 class Ipv6Node(Node):
+    service, server = ("fd00:96::1", 443), f"six.{API_NAME}:6443"
+
     def __init__(self, cluster, masters, **options):
+        self.masters = masters
         super().__init__(cluster, **options)
-        self.masters, self.service, self.server = masters, ("fd00:96::1", 443), f"six.{API_NAME}:6443"
         self.own_ip = self.host.add_ipv6()
         self.kubeconfig.write_text(cluster.pki.kubeconfig(self.identity, self.server))
 
@@ -120,8 +123,12 @@ class Ipv6Node(Node):
         with Session(None, (self.masters[0].ip, 6443), self.cluster.context()) as session:
             assert session.request("/api/v1/nodes", "POST", node)[0] == 201
 
-    def by_name(self):
-        return itertools.cycle([(master.host.ipv6, 6443) for master in self.masters]).__next__
+    def endpoints(self):
+        return [master.host.ipv6 for master in self.masters]
+
+
+class PluggedIpv6Node(Ipv6Node, PluggedNode):
+    pass
 
 
 def are_all_endpoints(cluster, masters):
@@ -148,11 +155,15 @@ def test_the_same_holds_for_ipv6(cluster, figure):
         # When two start together, one can be missing from the Service for 10 s, and no detour leads to it.
         wait_for("both masters among the endpoints", lambda: are_all_endpoints(cluster, masters), 30, every=0.3)
         nodes = {mode: stack.enter_context(Ipv6Node(cluster, masters, mode=mode)) for mode in ("nftables", "iptables")}
+        places = dict.fromkeys(nodes, PLACES)
+        for kind in (TcBesideKubeProxy, AtConnect, TcAndRedirects, AtConnectAndRedirects):
+            nodes[kind.__name__] = stack.enter_context(PluggedIpv6Node(cluster, masters, kind=kind))
+            places[kind.__name__] = ["pod"]
         list(pool.map(lambda node: node.start(usable=2), nodes.values()))
         # A new apiserver is slow at first, and the other must be fit to be a witness.
         time.sleep(3)
 
-        held = {mode: stack.enter_context(node.clients_on(masters[0], *PLACES)) for mode, node in nodes.items()}
+        held = {mode: stack.enter_context(nodes[mode].clients_on(masters[0], *places[mode])) for mode in nodes}
         stack.enter_context(cluster.network.black_hole(masters[0].host))
         start = time.monotonic()
         for mode, node in nodes.items():

@@ -121,6 +121,15 @@ class Network:
             f"--addn-hosts={self._zone_file}",
         )
 
+    @classmethod
+    def behind(cls, link: str, number: int, folder: Path) -> "Network":
+        """In a guest: a bridge that `link` joins to the real one. Its hosts are numbered from after `number`."""
+        network = cls.__new__(cls)
+        network.folder, network._numbers, network._tables = folder, itertools.count(number + 1), itertools.count()
+        lines = ["link set lo up", "link add hub up type bridge", f"link set {link} master hub up"]
+        run("ip", "-batch", "-", stdin="\n".join([*lines, f"address add {SUBNET}.{number}/24 dev hub\n"]))
+        return network
+
     def host(self, name: str) -> Host:
         number = next(self._numbers)
         return Host(f"{name}-{number}", number, self.folder / f"{name}-{number}")

@@ -27,11 +27,8 @@ class PluggedNode(Node):
     def first_pod(self, bridge: bool) -> Namespace:
         self.path = self.kind(self.host, self.service, self.cgroup, self.stack)
         if self.path.balances:
-            self.path.lead_to([self.address_of(master) for master in self.cluster.masters])
+            self.path.lead_to(self.endpoints())
         return self.path.add_pod()
-
-    def address_of(self, master: Master) -> str:
-        return master.host.ipv6 if ":" in self.service[0] else master.ip
 
     def by_mapped_service(self) -> tuple[str, int]:
         """As Java dials it, from an IPv6 socket."""
@@ -54,8 +51,8 @@ class PluggedNode(Node):
     def service_leading_to(self, master: Master) -> Iterator[None]:
         with ExitStack() as stack:
             if self.path.balances:
-                self.path.lead_to([self.address_of(master)])
-                stack.callback(self.path.lead_to, [self.address_of(each) for each in self.cluster.masters])
+                self.path.lead_to([master.ip])
+                stack.callback(self.path.lead_to, self.endpoints())
             else:
                 stack.enter_context(super().service_leading_to(master))
             yield

@@ -139,9 +139,12 @@ class Node(Proxy):
     def by_service(self) -> tuple[str, int]:
         return self.service
 
+    def endpoints(self) -> list[str]:
+        return [master.ip for master in self.cluster.masters]
+
     def by_name(self) -> Callable[[], tuple[str, int]]:
         """Each of the masters' addresses in turn, as a client tries those of their name."""
-        return itertools.cycle([(master.ip, 6443) for master in self.cluster.masters]).__next__
+        return itertools.cycle([(ip, 6443) for ip in self.endpoints()]).__next__
 
     @contextmanager
     def clients_on(self, master: Master, *places: str) -> Iterator[dict[str, tuple[Writer, Watcher]]]:

@@ -110,7 +110,6 @@ class LikeOvnKubernetes(OpenVswitch):
         self.tool("ovs-vsctl", "set", "open", ".", *(f"external_ids:{key}={value}" for key, value in chassis.items()))
         self.tool("ovs-vsctl", "set-fail-mode", "br-int", "secure")
         self.start("ovn-northd")
-        self.start("ovn-controller")
 
         commands = ["ls-add node", "ls-add join", "ls-add ext", "lr-add cluster", "lr-add gateway"]
         commands += [f"set logical_router gateway options:chassis={self.host.name}"]
@@ -136,7 +135,9 @@ class LikeOvnKubernetes(OpenVswitch):
             "lb-add kubernetes {}:{} {}:6443 tcp".format(*self.service, HUB),
             "ls-lb-add node kubernetes",
         ]
-        self.tool("ovn-nbctl", *" -- ".join(commands).split())
+        self.tool("ovn-nbctl", "--wait=sb", *" -- ".join(commands).split())
+        # OVN 23.03's can crash if it starts while the southbound database is being filled.
+        self.start("ovn-controller")
         self.add_port("mp0", "type=internal", "external_ids:iface-id=mp0", f'mac="{mac_of(manager)}"')
         self.add_logical_port("mp0", manager)
         routes = [f"address add {manager}/16 dev mp0", "link set mp0 up", f"route add {self.service[0]} via {GATEWAY}"]
