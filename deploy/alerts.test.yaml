@@ -93,7 +93,14 @@ tests:
     input_series:
       - {series: 'kube_lifeline_fence_working{instance="bad"}', values: 0x60}
       - {series: 'kube_lifeline_fence_working{instance="blip"}', values: 1x55 0x4}
+      - {series: 'kube_lifeline_fence_detour_working{instance="bad"}', values: 0x60}
+      - {series: 'kube_lifeline_fence_detour_working{instance="blip"}', values: 1x55 0x4}
+      - {series: 'kube_lifeline_fence_pods_out_of_reach{instance="macvlan"}', values: 2x60}
+      - {series: 'kube_lifeline_fence_pods_out_of_reach{instance="blip"}', values: 0x60}
     promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="KubeLifelineFenceIncomplete", alertstate="firing"})
+        eval_time: 60m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}, {labels: '{instance="macvlan"}', value: 1}]
       - expr: count by (instance) (ALERTS{alertname="KubeLifelineFenceBroken", alertstate="firing"})
         eval_time: 60m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]

@@ -84,6 +84,13 @@ groups:
         annotations:
           summary: The fence on {{ $labels.instance }} does not protect that node's pods.
           runbook: runbook.md#kubelifelinefencebroken
+      - alert: KubeLifelineFenceIncomplete
+        expr: kube_lifeline_fence_detour_working == 0 or kube_lifeline_fence_pods_out_of_reach > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The fence on {{ $labels.instance }} cannot detour that node's pods, or cannot reach some of them.
+          runbook: runbook.md#kubelifelinefenceincomplete
       - alert: KubeLifelineKubeletUnprotected
         # The proxy has already waited out a restart of the kubelet.
         expr: kube_lifeline_kubelet_protected == 0

@@ -18,7 +18,7 @@ use std::time::Instant;
 
 use crate::client::Neighbour;
 use crate::segment::Segment;
-use crate::watch::{Finding, Sight, Subjects, Watch};
+use crate::watch::{FlowState, Sight, Subjects, Watch};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let service = SocketAddr::from(([10, 96, 0, 1], 443));
@@ -43,7 +43,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             _ => Sight::LeavesBy(interface),
         };
         // No run of packets gets a flow reset that leads anywhere else.
-        if let Some(Finding::Stuck(clients)) = watch.see(&segment, sight, Instant::now()) {
+        if let Some(FlowState::Stuck(clients)) = watch.see(&segment, sight, Instant::now()) {
             assert_eq!(segment.destination, dead);
             for client in clients {
                 assert!([service, dead].contains(&client.dialled));

@@ -61,7 +61,9 @@ def pods_on(node, victim, spared):
         if node.kind is not TcAndRedirects:
             stuck["idle watch on hostNetwork"] = client(Watcher, victim, node.path.add_pod(host_network=True))
         leader = stack.enter_context(leader_on(node, victim))
-        yield SimpleNamespace(node=node, name=node.kind.__name__, stuck=stuck, spared=client(Watcher, spared), leader=leader)
+        yield SimpleNamespace(
+            node=node, name=node.kind.__name__, stuck=stuck, spared=client(Watcher, spared), leader=leader
+        )
 
 
 @contextmanager

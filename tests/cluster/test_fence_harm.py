@@ -7,8 +7,10 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from rig.clients import Newcomers, Watcher
 from rig.cluster import Master, stopped
+from rig.ebpf import TcAndRedirects
 from rig.gray import identity_refused_by
 from rig.pki import API_NAME
+from rig.plugged import BY_TAP_AND_CONNECT, PluggedNode
 from rig.pods import Node, generation
 from rig.session import Session
 from rig.shell import wait_for
@@ -139,6 +141,24 @@ def so_it_is_80_s_later_on_the_defaults(cluster, figure):
     an_unlisted_master_is_watched_while_it_has_flows(cluster, figure, "30s", 80)
 
 
+def so_it_is_where_conntrack_has_no_flow_to_count(cluster):
+    with master_that_is_no_endpoint(cluster) as (guest, name):
+        with PluggedNode(cluster, TcAndRedirects, "--upstream", name) as node:
+            (config := node.host.folder / "config.yaml").write_text("timings: {retire-after: 1s}")
+            node.flags += ["--config", config]
+            with node.service_leading_to(guest):
+                watcher = Watcher(cluster, node.pod, node.by_service).settle(guest.ip)
+            with watcher:
+                node.start(usable=4).wait_until_pods_get(BY_TAP_AND_CONNECT)
+                cluster.network.publish(name, [master.ip for master in cluster.masters])
+                wait_for("the verdict", lambda: node.verdicts()[guest.ip] == "retired")
+                # A count would have found no flow by then.
+                time.sleep(3)
+                with cluster.network.black_hole(guest.host):
+                    wait_for("a free watch", lambda: watcher.cut_at)
+                    wait_for("the master dropped", lambda: guest.ip not in node.verdicts())
+
+
 SIDE_BY_SIDE = [
     a_master_that_is_silent_again_and_again_cuts_no_pod_and_stays_avoided,
     a_master_that_refuses_the_kubelets_certificate_keeps_its_pods,
@@ -146,6 +166,7 @@ SIDE_BY_SIDE = [
     a_connection_that_waits_for_a_vanished_master_takes_the_detour_though_no_master_has_a_route_to_pods,
     a_load_balancer_that_the_endpoints_list_is_never_rejected,
     a_master_that_has_left_every_list_is_watched_while_it_has_flows,
+    pytest.param(so_it_is_where_conntrack_has_no_flow_to_count, marks=pytest.mark.by_hand),
     pytest.param(so_it_is_80_s_later_on_the_defaults, marks=pytest.mark.by_hand),
     pytest.param(
         a_pod_that_reaches_a_master_before_the_list_names_it_is_freed_whatever_status_has_counted,

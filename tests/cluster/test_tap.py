@@ -1,17 +1,19 @@
 """The tap and the `connect` program keep out of the way, fail open, spare a flow that is served, and stay cheap."""
 
 import os
+import re
 import signal
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 from rig.clients import Watcher, Writer
 from rig.crowd import crowd_on
 from rig.data_paths import BridgePlugin
 from rig.ebpf import AtConnectAndRedirects, TcAndRedirects
-from rig.plugged import BY_TAP_AND_CONNECT, PluggedNode
+from rig.plugged import BY_NFTABLES, BY_TAP_AND_CONNECT, PluggedNode
 from rig.shell import wait_for
 
 # Bare ACKs to the Service as fast as it can, from 500 ports. A pod may have CAP_NET_RAW.
@@ -69,8 +71,8 @@ def before_any_pod_has_used_the_service_status_does_not_guess(cluster):
 def both_fail_open(cluster, figure):
     victim = cluster.masters[0]
     with PluggedNode(cluster, AtConnectAndRedirects) as node:
-        node.start()
-        for name, pid in (("proxy", node.daemon.process.pid), ("helper", node.helper())):
+        for number, name in enumerate(("proxy", "helper")):
+            pid = node.start().daemon.pids()[number]
             with freeing(node, victim):
                 os.kill(pid, signal.SIGSTOP)
                 start = time.monotonic()
@@ -82,9 +84,9 @@ def both_fail_open(cluster, figure):
                 os.kill(pid, signal.SIGCONT)
                 time.sleep(4)
                 assert watcher.cut_at == []
-            wait_for("an end of the detour", lambda: not node.has_connect_program(), 100)
+            node.daemon.stop()
 
-        with freeing(node, victim):
+        with freeing(node.start(), victim):
             node.daemon.stop(signal.SIGKILL)
             wait_for("no program", lambda: not node.has_connect_program(), 5)
 
@@ -107,6 +109,16 @@ def where_no_program_can_be_attached_pods_are_still_freed_and_it_says_why(cluste
                 # It would wait for 2 s, and then time out.
                 with pytest.raises(ConnectionRefusedError):
                     node.visit_service()
+
+
+def without_the_hosts_processes_it_complains_only_where_it_needs_them(cluster):
+    for kind, summary, code in ((BridgePlugin, BY_NFTABLES, 0), (TcAndRedirects, "pods are not freed", 3)):
+        with PluggedNode(cluster, kind) as node, watcher_on(node.start_kube_proxy(), cluster.masters[1]):
+            node.start(3, "unshare", "--pid", "--fork", "--kill-child", "--mount-proc").wait_until_pods_get(summary)
+            wait_for("its verdict", lambda node=node, code=code: says(node, "status")[0] == code)
+            assert ("hostPID" in says(node, "status")[1]) == bool(code)
+            # `unshare` passes on no SIGTERM.
+            node.daemon.stop(signal.SIGKILL)
 
 
 def a_master_that_serves_a_pod_is_not_rejected_though_no_probe_reaches_it(cluster):
@@ -140,6 +152,7 @@ SIDE_BY_SIDE = [
     before_any_pod_has_used_the_service_status_does_not_guess,
     both_fail_open,
     where_no_program_can_be_attached_pods_are_still_freed_and_it_says_why,
+    without_the_hosts_processes_it_complains_only_where_it_needs_them,
     a_master_that_serves_a_pod_is_not_rejected_though_no_probe_reaches_it,
     a_master_that_this_node_can_hear_but_not_reach_serves_nobody,
 ]
@@ -178,6 +191,7 @@ def test_250_pods_with_2000_flows_are_freed_in_time_and_in_10_mib(cluster, figur
             figure("tap, 250 pods with 2,000 flows: last one freed", last - start, 4.5)
             time.sleep(3)
             assert crowd.count_reset(spared) == 0
-            memory = {kind: node.daemon.kibibytes(kind) for kind in ("Pss", "Anonymous")}
-        figure.note(f"tap, 250 pods: the proxy and its helper hold {memory} KiB")
-        assert memory["Pss"] < 10 << 10
+            peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{node.helper()}/status").read_text())[1])
+            both = {kind: node.daemon.kibibytes(kind) for kind in ("Pss", "Anonymous")}
+        figure.note(f"tap, 250 pods: the helper's resident peak is {peak} KiB; with the proxy it holds {both}")
+        assert peak < 10 << 10

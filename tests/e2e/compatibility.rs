@@ -79,7 +79,7 @@ const STATUS_FIELDS: &str = "
 
 /// With the fence, and after `install`.
 const FURTHER_STATUS_FIELDS: &str = "
-    backends.flows fence.standing_by fence.active fence.problem fence.service fence.flows_reset fence.flows_detoured fence.detour fence.fenced
+    backends.flows fence.standing_by fence.active fence.problem fence.service fence.flows_reset fence.flows_detoured fence.detour fence.fenced fence.pods
     coverage.kubelet_problem coverage.fenced coverage.bypass_allowed coverage.service coverage.unprotected";
 
 const DOCTOR_FIELDS: &str =
@@ -203,9 +203,11 @@ const METRICS: [Metric; 36] = [
 ];
 
 /// With the fence, and after `install`.
-const FURTHER_METRICS: [Metric; 8] = [
+const FURTHER_METRICS: [Metric; 10] = [
     ("kube_lifeline_fence_working", "gauge", "", ""),
     ("kube_lifeline_fence_standing_by", "gauge", "", ""),
+    ("kube_lifeline_fence_detour_working", "gauge", "", ""),
+    ("kube_lifeline_fence_pods_out_of_reach", "gauge", "", ""),
     ("kube_lifeline_backend_flows", "gauge", "backend", ""),
     ("kube_lifeline_backend_fenced", "gauge", "backend", ""),
     ("kube_lifeline_fence_flows_reset_total", "counter", "", ""),

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Client {
+pub(crate) struct ClientEnd {
     pub(crate) local: SocketAddr,
     pub(crate) dialled: SocketAddr,
     /// `None` for one that a packet must be routed to, such as this host's own.

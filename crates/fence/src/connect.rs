@@ -11,7 +11,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use self::bpf::{Cell, Hook};
+use self::bpf::{Cell, ConnectHook};
 use crate::message::{Detour, DetourFault, LEASE, code, since_boot};
 use crate::privileges::may_load_programs;
 
@@ -35,8 +35,8 @@ impl ConnectProgram {
         let lease_ends = Cell::new().map_err(forbidden)?;
         let count = Cell::new().map_err(forbidden)?;
         let folder = File::open(cgroup).map_err(|_| DetourFault::NoCgroup)?;
-        let mut hooks = vec![Hook::Connect6];
-        hooks.extend(detour.from.is_ipv4().then_some(Hook::Connect4));
+        let mut hooks = vec![ConnectHook::Connect6];
+        hooks.extend(detour.from.is_ipv4().then_some(ConnectHook::Connect4));
         let attach = |hook| {
             let code = program::assemble(detour, hook, &lease_ends, &count);
             bpf::attach(&code, hook, folder.as_fd())

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::client::Client;
+use crate::client::ClientEnd;
 use crate::link::LinkSocket;
 use crate::raw::RawSockets;
 use crate::segment::{self, Segment};
@@ -23,14 +23,14 @@ impl Forger {
 
     /// Makes an idle client speak. TCP answers a segment that is outside its window with an ACK,
     /// which has the number that a reset needs.
-    pub(crate) fn nudge(&self, client: &Client) {
+    pub(crate) fn nudge(&self, client: &ClientEnd) {
         if let Some(packet) = segment::bare_ack(client.dialled, client.local) {
             self.send(&packet, client);
         }
     }
 
     /// The client ignores it, unless it has sent `segment`.
-    pub(crate) fn reset(&self, client: &Client, segment: &Segment) {
+    pub(crate) fn reset(&self, client: &ClientEnd, segment: &Segment) {
         if let Some(packet) = segment.reset(client.dialled, client.local) {
             self.send(&packet, client);
         }
@@ -38,7 +38,7 @@ impl Forger {
 
     /// A network policy or the host's firewall may drop what is routed to a pod. Routing is for
     /// this host's own clients, and it makes the kernel look for a pod that it forgot.
-    fn send(&self, packet: &[u8], client: &Client) {
+    fn send(&self, packet: &[u8], client: &ClientEnd) {
         let ip = client.local.ip();
         match (&self.on_link, client.link) {
             (Some(socket), Some(pod)) => _ = socket.send(packet, ip, pod),

@@ -34,8 +34,8 @@ mod worker;
 
 pub use helper::{Helper, has_outdated_helper};
 pub use message::{
-    Counts, DataPath, Detour, DetourFault, Fault, Freed, HelperReply, HelperReport, LEASE, Order,
-    PodCover, Signature, Targets,
+    Counts, Detour, DetourFault, Fault, Freed, HelperReply, HelperReport, LEASE, Order, PodCover,
+    PodPath, Signature, Targets,
 };
 pub use privileges::{Privileges, become_user};
 pub use server::{check, check_pods, serve};

@@ -107,7 +107,7 @@ pub struct HelperReport {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct PodCover {
     /// `None` until a pod has been seen to use the Service.
-    pub path: Option<DataPath>,
+    pub path: Option<PodPath>,
     /// Whether there may be pods whose processes the helper cannot see.
     pub is_blind: bool,
     /// The pods whose flows cross neither netfilter nor a link of this host's.
@@ -120,7 +120,7 @@ pub struct PodCover {
 
 /// Each needs more of the fence than the one before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
-pub enum DataPath {
+pub enum PodPath {
     /// Netfilter translates the Service.
     Netfilter,
     /// Netfilter sees a flow only when a master has been chosen for it.

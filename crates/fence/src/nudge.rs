@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::net::SocketAddr;
 
-use crate::client::Client;
+use crate::client::ClientEnd;
 use crate::flows::{self, Phase};
 use crate::forger::Forger;
 use crate::link;
@@ -26,7 +26,7 @@ pub(crate) fn clients_of(
     let neighbours = link::neighbours().unwrap_or_default();
     flows::leading_to(servers, |flow| {
         if flow.phase == Phase::Open && !done.contains(&flow.client) {
-            forger.nudge(&Client {
+            forger.nudge(&ClientEnd {
                 local: flow.client,
                 dialled: flow.dialled,
                 link: neighbours.get(&flow.client.ip()).copied(),

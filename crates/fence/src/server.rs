@@ -16,7 +16,7 @@ use crate::message::{
 };
 use crate::privileges::{self, may_fence};
 use crate::raw::RawSockets;
-use crate::survey::{self, Conventions, Survey};
+use crate::survey::{self, Conventions, PodSurvey};
 use crate::surveyor::Surveyor;
 use crate::table::{self, Table};
 use crate::tap::Tap;
@@ -124,7 +124,7 @@ impl Fence {
         let mut report = HelperReport::default();
         if self.must_stand_by()? {
             self.table = None;
-            self.put_in_force(&Targets::default(), &mut Survey::default());
+            self.put_in_force(&Targets::default(), &mut PodSurvey::default());
             report.stands_by = true;
             return Ok(report);
         }
@@ -159,7 +159,7 @@ impl Fence {
     }
 
     /// All but the table. What fails is added to the survey, and the rest goes on.
-    fn put_in_force(&mut self, targets: &Targets, survey: &mut Survey) {
+    fn put_in_force(&mut self, targets: &Targets, survey: &mut PodSurvey) {
         if let Err(fault) = self.detour_connects(targets, survey) {
             survey.cover.detour_fault = Some(fault);
         }
@@ -170,7 +170,11 @@ impl Fence {
             .follow(targets, &survey.hidden, self.surveyor.is_behind());
     }
 
-    fn detour_connects(&mut self, targets: &Targets, survey: &Survey) -> Result<(), DetourFault> {
+    fn detour_connects(
+        &mut self,
+        targets: &Targets,
+        survey: &PodSurvey,
+    ) -> Result<(), DetourFault> {
         // It stays attached until the next one is, so that no `connect` slips between the two.
         let former = self.connect.take();
         let (Some(detour), Some(cgroup)) = (targets.detour, &survey.cgroup) else {

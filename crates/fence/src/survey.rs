@@ -14,24 +14,24 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Pid, getppid};
 use socket2::{Domain, Socket, Type};
 
 use self::links::Links;
 use self::listing::Pod;
 pub use self::namespaces::{namespace_of, processes_by_namespace};
-use self::path::{Evidence, Listed};
-use crate::client::Client;
+use self::path::{Clue, Listed};
+use crate::client::ClientEnd;
 use crate::connect::ConnectProgram;
 use crate::flows;
 use crate::link::LinkSocket;
-use crate::message::{DataPath, Detour, DetourFault, PodCover, code};
+use crate::message::{Detour, DetourFault, PodCover, PodPath, code};
 
 const MOST_NAMED: usize = 32;
 
 /// How to know a pod, which this crate does not.
 #[derive(Clone, Copy)]
 pub struct Conventions {
+    pub sees_host_processes: fn() -> bool,
     pub is_in_pod: fn(i32) -> bool,
     /// From its processes.
     pub name_of_pod: fn(&[i32]) -> Option<String>,
@@ -41,14 +41,14 @@ pub struct Conventions {
 
 /// A client that conntrack does not list under the address that it dialled.
 pub(crate) struct Hidden {
-    pub(crate) client: Client,
+    pub(crate) client: ClientEnd,
     pub(crate) is_open: bool,
     /// Where its flow leads, if that is known.
     pub(crate) server: Option<SocketAddr>,
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Survey {
+pub(crate) struct PodSurvey {
     pub(crate) cover: PodCover,
     pub(crate) hidden: Arc<[Hidden]>,
     /// Where the `connect` program belongs. `None` too where netfilter does the detour.
@@ -59,16 +59,16 @@ pub(crate) struct Survey {
 pub(crate) fn take(
     service: SocketAddr,
     masters: &BTreeSet<SocketAddr>,
-    known: Option<DataPath>,
+    known: Option<PodPath>,
     conventions: Conventions,
-) -> io::Result<Survey> {
+) -> io::Result<PodSurvey> {
     let links = Links::list()?;
     let mut namespaces = processes_by_namespace();
     let mut remove = |pid| namespaces.remove(&namespace_of(pid)?);
     let on_host = remove("self").unwrap_or_default();
     // It differs from ours only if the proxy was put in a namespace, whose uplink may lead there.
     remove("1");
-    let is_blind = !links.is_empty() && !sees_host_processes();
+    let is_blind = !links.is_empty() && !(conventions.sees_host_processes)();
 
     let mut pods = listing::pods(namespaces, &links, conventions);
     let remotes = masters.iter().copied().chain([service]).collect();
@@ -77,13 +77,13 @@ pub(crate) fn take(
     let all = pods.iter_mut().flat_map(|pod| &mut pod.sockets);
     let translates = match_with_conntrack(all.chain(&mut of_host), service, masters)?;
 
-    let evidence = |pod: &Pod| path::evidence(&pod.sockets, service);
-    let mut shown: Vec<_> = pods.iter().filter_map(evidence).collect();
-    shown.extend(translates.then_some(Evidence::Shows(DataPath::Netfilter)));
+    let clue = |pod: &Pod| path::clue(&pod.sockets, service);
+    let mut shown: Vec<_> = pods.iter().filter_map(clue).collect();
+    shown.extend(translates.then_some(Clue::Shows(PodPath::Netfilter)));
     let path = path::of_node(&shown, || connects_are_translated(service)).or(known);
     let beyond = pods
         .iter()
-        .filter(|pod| evidence(pod) == Some(Evidence::OutOfReach));
+        .filter(|pod| clue(pod) == Some(Clue::OutOfReach));
     let mut cover = PodCover {
         path,
         is_blind,
@@ -96,7 +96,7 @@ pub(crate) fn take(
     };
 
     let mut cgroup = None;
-    if path != Some(DataPath::Netfilter) {
+    if path != Some(PodPath::Netfilter) {
         let linked = pods.iter().filter(|pod| pod.namespace.is_some());
         let processes = linked.flat_map(|pod| &pod.processes).chain(&on_host);
         cgroup = cgroup::find(conventions.is_cgroup_of_pods, &processes.copied().collect());
@@ -113,16 +113,11 @@ pub(crate) fn take(
         is_open: socket.is_open,
         server: socket.server,
     });
-    Ok(Survey {
+    Ok(PodSurvey {
         cover,
         hidden: hidden.collect(),
         cgroup,
     })
-}
-
-/// In a container with processes of its own, the proxy is the first. `hidepid` hides the first.
-fn sees_host_processes() -> bool {
-    getppid() != Some(Pid::INIT) && namespace_of(1).is_some()
 }
 
 /// Says whether netfilter has translated the Service for any pod, even one that `/proc` lacks.

@@ -1,20 +1,20 @@
 //! Decides when to survey the pods, and does that on a thread of its own. It takes 5 ms for each.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use crate::cost;
-use crate::message::{DataPath, Targets};
-use crate::survey::{self, Conventions, Survey};
+use crate::message::{PodPath, Targets};
+use crate::survey::{self, Conventions, PodSurvey};
 
 /// An order that asks for a survey waits this long. One that takes longer comes with a later report.
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
 /// From the least pressing to the most.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Reason {
     Routine,
     Asked,
@@ -40,17 +40,20 @@ impl Reason {
 struct Job {
     service: SocketAddr,
     masters: BTreeSet<SocketAddr>,
-    known: Option<DataPath>,
+    known: Option<PodPath>,
 }
 
 /// Its thread ends when it is dropped.
 pub(crate) struct Surveyor {
     jobs: Sender<Job>,
-    results: Receiver<(io::Result<Survey>, Duration)>,
-    pub(crate) latest: Option<Survey>,
-    /// When the last one ended, and its cost.
-    last: Option<(Instant, Duration)>,
+    results: Receiver<(io::Result<PodSurvey>, Duration)>,
+    pub(crate) latest: Option<PodSurvey>,
+    /// That of the latest.
+    cost: Duration,
+    /// When one last began for each reason.
+    began: BTreeMap<Reason, Instant>,
     is_busy: bool,
+    /// The most pressing since one last began.
     reason: Reason,
     /// Those of the last order.
     suspects: Vec<SocketAddr>,
@@ -71,7 +74,8 @@ impl Surveyor {
             jobs,
             results,
             latest: None,
-            last: None,
+            cost: Duration::ZERO,
+            began: BTreeMap::new(),
             is_busy: false,
             reason: Reason::Routine,
             suspects: Vec::new(),
@@ -83,25 +87,30 @@ impl Surveyor {
     pub(crate) fn follow(&mut self, targets: &Targets) {
         self.collect(Duration::ZERO);
         let reason = self.reason_in(targets);
-        if reason > self.reason {
-            self.reason = reason;
-        }
-        let has_rested = |(at, cost): (Instant, _)| at.elapsed() >= self.reason.rest(cost);
+        self.reason = self.reason.max(reason);
         if let Some(service) = targets.service
             && !targets.masters.is_empty()
             && !self.is_busy
-            && self.last.is_none_or(has_rested)
+            && self.has_rested()
         {
             _ = self.jobs.send(Job {
                 service,
                 masters: targets.masters.iter().copied().collect(),
                 known: self.path(),
             });
+            self.began.insert(self.reason, Instant::now());
             (self.is_busy, self.reason) = (true, Reason::Routine);
             if reason == Reason::Asked {
                 self.collect(LONGEST_WAIT);
             }
         }
+    }
+
+    /// A survey for a lesser reason does not count, or a look at the status would delay a rescue.
+    fn has_rested(&self) -> bool {
+        let rest = self.reason.rest(self.cost);
+        let mut earlier = self.began.range(self.reason..);
+        earlier.all(|(_, began)| began.elapsed() >= rest)
     }
 
     fn reason_in(&mut self, targets: &Targets) -> Reason {
@@ -112,7 +121,7 @@ impl Surveyor {
         let has_new_suspect = adds(&mut self.suspects, &targets.suspects);
         if adds(&mut self.rejected, &targets.rejected) {
             Reason::NewRejection
-        } else if has_new_suspect && self.path() != Some(DataPath::Netfilter) {
+        } else if has_new_suspect && self.path() != Some(PodPath::Netfilter) {
             Reason::NewSuspect
         } else if targets.wants_survey {
             Reason::Asked
@@ -126,7 +135,7 @@ impl Surveyor {
         self.is_busy || self.reason == Reason::NewRejection
     }
 
-    fn path(&self) -> Option<DataPath> {
+    fn path(&self) -> Option<PodPath> {
         self.latest.as_ref()?.cover.path
     }
 
@@ -134,7 +143,7 @@ impl Surveyor {
         if let Ok((survey, cost)) = self.results.recv_timeout(wait) {
             // After a failure, the last survey stands.
             self.latest = survey.ok().or(self.latest.take());
-            (self.is_busy, self.last) = (false, Some((Instant::now(), cost)));
+            (self.is_busy, self.cost) = (false, cost);
         }
     }
 }

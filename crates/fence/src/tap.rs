@@ -15,9 +15,9 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use self::reader::Reader;
+use self::reader::OpenTap;
 use self::watch::Subjects;
-use crate::client::Client;
+use crate::client::ClientEnd;
 use crate::forger::Forger;
 use crate::link::LinkSocket;
 use crate::message::{HelperReport, LEASE, Signature, Targets};
@@ -37,7 +37,7 @@ const LONGEST_SLEEP: Timespec = Timespec {
 #[derive(Clone)]
 pub(crate) struct Tap {
     /// `None` while it is closed.
-    reader: Arc<Mutex<Option<Reader>>>,
+    reader: Arc<Mutex<Option<OpenTap>>>,
     forger: Arc<Forger>,
     own: Signature,
 }
@@ -51,7 +51,7 @@ impl Tap {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<Reader>> {
+    fn lock(&self) -> MutexGuard<'_, Option<OpenTap>> {
         self.reader.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -78,11 +78,11 @@ impl Tap {
         reader.follow(subjects, hidden, Instant::now() + LEASE)
     }
 
-    fn open(&self) -> io::Result<Reader> {
+    fn open(&self) -> io::Result<OpenTap> {
         let socket = Arc::new(LinkSocket::listen(&filter::program(&[], &[], &[]))?);
         let (tap, for_thread) = (self.clone(), socket.clone());
         std::thread::Builder::new().spawn(move || tap.keep_reading(&for_thread))?;
-        Ok(Reader::new(socket, self.forger.clone(), self.own))
+        Ok(OpenTap::new(socket, self.forger.clone(), self.own))
     }
 
     fn keep_reading(&self, socket: &Arc<LinkSocket>) {
@@ -107,7 +107,7 @@ impl Tap {
     }
 
     /// Each answer is read before the next nudge, whatever is left of the budget.
-    pub(crate) fn nudge(&self, clients: impl Iterator<Item = Client>) {
+    pub(crate) fn nudge(&self, clients: impl Iterator<Item = ClientEnd>) {
         let mut waiting = WHOLE_QUEUE;
         for client in clients {
             match &mut *self.lock() {

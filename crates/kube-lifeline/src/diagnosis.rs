@@ -7,10 +7,10 @@ use lifeline_proxy::status::{BackendStatus, Status};
 use serde::{Deserialize, Serialize};
 
 use crate::conditions::Conditions;
+use crate::pods_report::PodsReport;
 use crate::remedy::{
     CHECK_ETCD, CHECK_THE_NETWORK, ETCD_IS_STALLED, GIVE_CREDENTIALS, SET_SERVER_NAME,
 };
-use crate::report::PodsReport;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -14,6 +14,7 @@ mod log;
 mod manifest;
 mod metrics;
 mod mirror;
+mod pods_report;
 mod remedy;
 mod report;
 mod run;

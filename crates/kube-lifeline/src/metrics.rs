@@ -12,7 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::conditions::{Conditions, Upgrades};
 use crate::log;
-use crate::report::PodsReport;
+use crate::pods_report::PodsReport;
 use crate::unix_time::unix_seconds;
 
 const NO_LABELS: &[&str] = &[];
@@ -26,7 +26,7 @@ pub(crate) fn render(
     let ours = Page(Registry::new_custom(Some("kube_lifeline".into()), None)?);
     add_backends(&ours, status)?;
     add_sources(&ours, status)?;
-    add_fence(&ours, status)?;
+    add_fence(&ours, status, conditions)?;
     add_proxy(&ours, status)?;
     add_conditions(&ours, conditions)?;
     let process = Page(Registry::new_custom(Some("process".into()), None)?);
@@ -89,7 +89,7 @@ fn add_sources(page: &Page, status: &Status) -> Result<()> {
     Ok(())
 }
 
-fn add_fence(page: &Page, status: &Status) -> Result<()> {
+fn add_fence(page: &Page, status: &Status, conditions: &Conditions) -> Result<()> {
     let Some(fence) = &status.fence else {
         return Ok(());
     };
@@ -98,16 +98,12 @@ fn add_fence(page: &Page, status: &Status) -> Result<()> {
     let help = "1 while another proxy's fence is at work on the node.";
     let stands_by = fence.helper == HelperState::StandingBy;
     page.gauge("fence_standing_by", help, stands_by)?;
-    if let Some(pods) = PodsReport::of(fence) {
-        let help = "1 unless pods' new connections cannot be sent past a bad master.";
-        page.gauge("fence_detour_working", help, pods.detoured != Some(false))?;
-        let help = "Pods whose flows to the masters cross no link of the node's.";
-        page.gauge(
-            "fence_pods_out_of_reach",
-            help,
-            pods.out_of_reach.len() as f64,
-        )?;
-    }
+    let pods = PodsReport::of(fence).unwrap_or_default();
+    let help = "1 unless pods' new connections are known to miss the detour.";
+    page.gauge("fence_detour_working", help, pods.detoured != Some(false))?;
+    let help = "Pods whose flows the fence cannot reach, unless the settings accept that.";
+    let unaccepted = pods.out_of_reach.len() * usize::from(!conditions.allows_bypass);
+    page.gauge("fence_pods_out_of_reach", help, unaccepted as f64)?;
     let help = "The node's open flows to the backend that go past the relay.";
     let flows = page.gauges("backend_flows", help, &["backend"])?;
     let help = "1 while flows to the backend are reset.";

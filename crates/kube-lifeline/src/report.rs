@@ -15,7 +15,6 @@ use lifeline_proxy::status::{BackendStatus, Entry, EntryKind, SourceStatus, Stat
 use serde::{Deserialize, Serialize};
 
 use self::fence::FenceReport;
-pub(crate) use self::fence::PodsReport;
 use crate::conditions::{Conditions, Coverage, Upgrades};
 use crate::diagnosis::Diagnosis;
 use crate::unix_time::unix_seconds;

@@ -5,7 +5,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
 
 use lifeline_client::tcp;
-use lifeline_fence::{Conventions, DataPath, DetourFault, Fault, PodCover, Signature};
+use lifeline_fence::{Conventions, DetourFault, Fault, PodCover, PodPath, Signature};
 use lifeline_problem::Problem;
 
 use crate::pods;
@@ -15,6 +15,7 @@ pub const OWN_PACKETS: Signature = Signature {
     priority: tcp::OWN_PRIORITY,
 };
 pub const PODS: Conventions = Conventions {
+    sees_host_processes: pods::are_visible,
     is_in_pod: pods::is_in_pod,
     name_of_pod: pods::name_of,
     is_cgroup_of_pods: pods::is_cgroup_of_all,
@@ -79,7 +80,7 @@ pub fn explain(fault: Fault) -> Problem {
 /// Why the fence would leave pods on a dead master, though it runs.
 pub fn why_not_freed(cover: &PodCover) -> Option<Problem> {
     match (cover.path, cover.tap_fault) {
-        (Some(DataPath::Netfilter), _) => None,
+        (Some(PodPath::Netfilter), _) => None,
         _ if cover.is_blind => Some(Problem::new(
             "it cannot see the pods' processes, and netfilter translates the Service for none",
             "give its pod `hostPID: true`, or mount /proc without `hidepid`",
@@ -133,17 +134,17 @@ pub fn describe(cover: &PodCover) -> &'static str {
     }
     match (cover.path, cover.detour_fault) {
         (None, _) => "no pod has been seen to use the Service yet",
-        (Some(DataPath::Netfilter), _) => "pods are freed and detoured, by nftables",
-        (Some(DataPath::TranslatesEarlier), None) => {
+        (Some(PodPath::Netfilter), _) => "pods are freed and detoured, by nftables",
+        (Some(PodPath::TranslatesEarlier), None) => {
             "pods are freed by nftables, and detoured at connect"
         }
-        (Some(DataPath::TranslatesEarlier), Some(_)) => {
+        (Some(PodPath::TranslatesEarlier), Some(_)) => {
             "pods are freed by nftables, but not detoured"
         }
-        (Some(DataPath::BypassesNetfilter), None) => {
+        (Some(PodPath::BypassesNetfilter), None) => {
             "pods are freed by the tap, and detoured at connect"
         }
-        (Some(DataPath::BypassesNetfilter), Some(_)) => {
+        (Some(PodPath::BypassesNetfilter), Some(_)) => {
             "pods are freed by the tap, but not detoured"
         }
     }

@@ -25,6 +25,11 @@ fn processes_by_namespace() -> BTreeMap<u64, Vec<i32>> {
     all
 }
 
+/// Without `hostPID`, the first process is our own pod's. `hidepid` hides the first.
+pub(crate) fn are_visible() -> bool {
+    Owner::of_process(1).is_some_and(|first| !first.is("kube-lifeline") && !first.is(SANDBOX))
+}
+
 /// The kubelet calls it `kubepods`, and with systemd's driver puts its parents' names in front.
 pub(crate) fn is_cgroup_of_all(name: &str) -> bool {
     name == "kubepods" || name.ends_with("kubepods.slice")

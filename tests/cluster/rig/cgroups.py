@@ -55,7 +55,7 @@ class Inhabited(Namespace):
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             command = [*self.enter, *among, sys.executable, "-ISc", SOCKET_MAKER]
-            self._maker = subprocess.Popen(command, stdin=theirs)
+            self._maker = subprocess.Popen(command, stdin=theirs.fileno())
         self.socket().close()
 
     @property

@@ -17,7 +17,7 @@ const PROG_TYPE_CGROUP_SOCK_ADDR: u32 = 18;
 const NAME: [u8; 16] = *b"kube_lifeline\0\0\0";
 
 #[derive(Clone, Copy)]
-pub(super) enum Hook {
+pub(super) enum ConnectHook {
     Connect4 = 10,
     Connect6 = 11,
 }
@@ -92,7 +92,7 @@ struct Program {
 /// The program runs until the link that this gives is closed, as it is when this process ends.
 pub(super) fn attach(
     code: &[Instruction],
-    hook: Hook,
+    hook: ConnectHook,
     cgroup: BorrowedFd<'_>,
 ) -> io::Result<OwnedFd> {
     let program = Program {

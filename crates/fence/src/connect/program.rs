@@ -11,7 +11,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::bpf::{Cell, Hook, Instruction};
+use super::bpf::{Cell, ConnectHook, Instruction};
 use crate::message::Detour;
 
 /// Offsets in `struct bpf_sock_addr`.
@@ -46,7 +46,7 @@ const PROCEED: u32 = 1;
 
 pub(super) fn assemble(
     detour: Detour,
-    hook: Hook,
+    hook: ConnectHook,
     lease_ends: &Cell,
     count: &Cell,
 ) -> Vec<Instruction> {
@@ -81,10 +81,12 @@ pub(super) fn assemble(
 }
 
 /// The words that hold an address, by their offsets. An IPv6 socket has an IPv4 address as mapped.
-fn fields(address: SocketAddr, hook: Hook) -> Vec<(i16, u32)> {
+fn fields(address: SocketAddr, hook: ConnectHook) -> Vec<(i16, u32)> {
     let (start, octets) = match (address.ip(), hook) {
-        (IpAddr::V4(ip), Hook::Connect4) => (USER_IP4, ip.octets().to_vec()),
-        (IpAddr::V4(ip), Hook::Connect6) => (USER_IP6, ip.to_ipv6_mapped().octets().to_vec()),
+        (IpAddr::V4(ip), ConnectHook::Connect4) => (USER_IP4, ip.octets().to_vec()),
+        (IpAddr::V4(ip), ConnectHook::Connect6) => {
+            (USER_IP6, ip.to_ipv6_mapped().octets().to_vec())
+        }
         (IpAddr::V6(ip), _) => (USER_IP6, ip.octets().to_vec()),
     };
     let words = octets.as_chunks().0.iter().copied().map(u32::from_ne_bytes);

@@ -7,7 +7,7 @@ use super::Conventions;
 use super::links::{Links, NamespaceId};
 use super::path::Listed;
 use super::socket_table::SocketTables;
-use crate::client::Client;
+use crate::client::ClientEnd;
 
 /// Of namespaces that no link leads to. Only the host can make links, but a pod can make these.
 const MOST_UNLINKED: usize = 256;
@@ -103,7 +103,7 @@ fn sockets(
     let lines = tables.visit(left.lines.min(FOR_A_NAMESPACE.lines), |connection| {
         if remotes.contains(&connection.remote) && sockets.len() < room {
             sockets.push(Listed {
-                client: Client {
+                client: ClientEnd {
                     local: connection.local,
                     dialled: connection.remote,
                     link: None,

@@ -2,13 +2,13 @@
 
 use std::net::SocketAddr;
 
-use crate::client::Client;
+use crate::client::ClientEnd;
 use crate::flows::TrackedFlow;
-use crate::message::DataPath;
+use crate::message::PodPath;
 
 /// A socket that is connected to the Service or to a master.
 pub(super) struct Listed {
-    pub(super) client: Client,
+    pub(super) client: ClientEnd,
     pub(super) is_open: bool,
     /// Where it leads, if that is known.
     pub(super) server: Option<SocketAddr>,
@@ -38,8 +38,8 @@ impl Listed {
 
 /// What one pod's sockets show, from the best to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Evidence {
-    Shows(DataPath),
+pub(super) enum Clue {
+    Shows(PodPath),
     /// Netfilter sees a flow to a master. The pod may have dialled that master, or a program may
     /// have changed its `connect`.
     TrackedToMaster,
@@ -48,13 +48,13 @@ pub(super) enum Evidence {
 }
 
 /// The best counts. A sidecar takes its pod's flows before they leave, and makes its own.
-pub(super) fn evidence(sockets: &[Listed], service: SocketAddr) -> Option<Evidence> {
+pub(super) fn clue(sockets: &[Listed], service: SocketAddr) -> Option<Clue> {
     let of_socket = |socket: &Listed| match socket.tracked_as {
-        Some(address) if address == service => Evidence::Shows(DataPath::Netfilter),
-        Some(_) if socket.client.dialled == service => Evidence::Shows(DataPath::TranslatesEarlier),
-        Some(_) => Evidence::TrackedToMaster,
-        None if socket.client.link.is_some() => Evidence::Untracked,
-        None => Evidence::OutOfReach,
+        Some(address) if address == service => Clue::Shows(PodPath::Netfilter),
+        Some(_) if socket.client.dialled == service => Clue::Shows(PodPath::TranslatesEarlier),
+        Some(_) => Clue::TrackedToMaster,
+        None if socket.client.link.is_some() => Clue::Untracked,
+        None => Clue::OutOfReach,
     };
     let open = sockets.iter().filter(|socket| socket.is_open);
     open.map(of_socket).min()
@@ -62,18 +62,21 @@ pub(super) fn evidence(sockets: &[Listed], service: SocketAddr) -> Option<Eviden
 
 /// The worst that any pod shows. `connects_are_translated` is asked only if that decides it.
 pub(super) fn of_node(
-    pods: &[Evidence],
+    pods: &[Clue],
     connects_are_translated: impl FnOnce() -> bool,
-) -> Option<DataPath> {
-    let shown = pods.iter().filter_map(|evidence| match evidence {
-        Evidence::Shows(path) => Some(*path),
-        Evidence::Untracked => Some(DataPath::BypassesNetfilter),
-        Evidence::TrackedToMaster | Evidence::OutOfReach => None,
+) -> Option<PodPath> {
+    let shown = pods.iter().filter_map(|clue| match clue {
+        Clue::Shows(path) => Some(*path),
+        Clue::Untracked => Some(PodPath::BypassesNetfilter),
+        Clue::TrackedToMaster | Clue::OutOfReach => None,
     });
-    shown.max().or_else(|| {
-        let is_translated = pods.contains(&Evidence::TrackedToMaster) && connects_are_translated();
-        is_translated.then_some(DataPath::TranslatesEarlier)
-    })
+    let shown = shown.max();
+    let is_open_question =
+        shown < Some(PodPath::TranslatesEarlier) && pods.contains(&Clue::TrackedToMaster);
+    if is_open_question && connects_are_translated() {
+        return Some(PodPath::TranslatesEarlier);
+    }
+    shown
 }
 
 #[cfg(test)]
@@ -88,7 +91,7 @@ mod tests {
     /// Each of conntrack's entries is what it saw dialled, and whether it is in a zone.
     fn socket(dialled: &str, entries: &[(&str, bool)]) -> Listed {
         let (interface, mac) = (7, [2; 6]);
-        let client = Client {
+        let client = ClientEnd {
             local: "10.244.0.2:40000".parse().unwrap(),
             dialled: dialled.parse().unwrap(),
             link: Some(Neighbour { interface, mac }),
@@ -111,15 +114,15 @@ mod tests {
         socket
     }
 
-    fn path(pods: &[&[Listed]], connects_are_translated: bool) -> Option<DataPath> {
-        let of_pod = |sockets: &&[Listed]| evidence(sockets, SERVICE.parse().unwrap());
+    fn path(pods: &[&[Listed]], connects_are_translated: bool) -> Option<PodPath> {
+        let of_pod = |sockets: &&[Listed]| clue(sockets, SERVICE.parse().unwrap());
         let pods: Vec<_> = pods.iter().filter_map(of_pod).collect();
         of_node(&pods, || connects_are_translated)
     }
 
     #[test]
     fn each_data_path_is_told_from_the_others() {
-        use DataPath::{BypassesNetfilter, Netfilter, TranslatesEarlier};
+        use PodPath::{BypassesNetfilter, Netfilter, TranslatesEarlier};
         #[rustfmt::skip]
         let cases = [
             ("kube-proxy",         socket(SERVICE, &[(SERVICE, false)]),                 false, Some(Netfilter)),
@@ -140,10 +143,21 @@ mod tests {
     }
 
     #[test]
+    fn one_pod_that_kube_proxy_serves_hides_no_translation_at_connect() {
+        let by_kube_proxy = [socket(SERVICE, &[(SERVICE, false)])];
+        let to_master = [socket(MASTER, &[(MASTER, false)])];
+        let paths = [false, true].map(|answer| path(&[&by_kube_proxy, &to_master], answer));
+        assert_eq!(
+            paths,
+            [PodPath::Netfilter, PodPath::TranslatesEarlier].map(Some)
+        );
+    }
+
+    #[test]
     fn a_flow_to_a_sidecar_shows_no_bypass_but_another_pods_does() {
         let meshed = [socket(SERVICE, &[]), socket(SERVICE, &[(SERVICE, false)])];
-        assert_eq!(path(&[&meshed], false), Some(DataPath::Netfilter));
+        assert_eq!(path(&[&meshed], false), Some(PodPath::Netfilter));
         let worst = path(&[&meshed, &[socket(SERVICE, &[])]], false);
-        assert_eq!(worst, Some(DataPath::BypassesNetfilter));
+        assert_eq!(worst, Some(PodPath::BypassesNetfilter));
     }
 }

@@ -12,7 +12,7 @@ const FIN_WAIT: [&str; 2] = ["04", "05"];
 const FULL_READ: usize = 4096 - 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Connection {
+pub(crate) struct TableEntry {
     pub(crate) local: SocketAddr,
     pub(crate) remote: SocketAddr,
     /// False while its SYN has had no answer.
@@ -41,7 +41,7 @@ impl SocketTables {
     }
 
     /// Reads about `most` lines. Gives the number that it has read.
-    pub(crate) fn visit(&self, most: usize, mut visit: impl FnMut(Connection)) -> usize {
+    pub(crate) fn visit(&self, most: usize, mut visit: impl FnMut(TableEntry)) -> usize {
         let mut lines = 0;
         // Reading even an empty table walks the whole machine's sockets, in 5 ms.
         for (name, _) in self.sizes.iter().filter(|(_, size)| *size > 0) {
@@ -78,14 +78,14 @@ pub(crate) fn sockets_in_use(statistics: &str) -> Option<usize> {
 }
 
 /// `None` too for a socket that waits for no peer.
-pub(crate) fn parse(line: &str) -> Option<Connection> {
+pub(crate) fn parse(line: &str) -> Option<TableEntry> {
     let mut words = line.split_ascii_whitespace().skip(1);
     let (local, remote, state) = (words.next()?, words.next()?, words.next()?);
     let is_open = state == ESTABLISHED || FIN_WAIT.contains(&state);
     if !is_open && state != SYN_SENT {
         return None;
     }
-    Some(Connection {
+    Some(TableEntry {
         local: end(local)?,
         remote: end(remote)?,
         is_open,

@@ -9,40 +9,40 @@ const TOTAL: u32 = 8192;
 const SHARE: u32 = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Source {
+pub(super) enum Talker {
     Link(i32),
     /// A client's. On the way out, nothing else tells one pod's flow from another's.
     Port(u16),
 }
 
-impl Source {
+impl Talker {
     pub(super) fn link(&self) -> Option<u32> {
         match *self {
-            Source::Link(interface) => Some(interface as u32),
-            Source::Port(_) => None,
+            Talker::Link(interface) => Some(interface as u32),
+            Talker::Port(_) => None,
         }
     }
 
     pub(super) fn port(&self) -> Option<u32> {
         match *self {
-            Source::Port(port) => Some(port.into()),
-            Source::Link(_) => None,
+            Talker::Port(port) => Some(port.into()),
+            Talker::Link(_) => None,
         }
     }
 }
 
 /// That of one period.
-pub(super) struct Budget {
+pub(super) struct ReadBudget {
     pub(super) ends: Instant,
     /// Those that have had their share.
-    pub(super) muted: Vec<Source>,
+    pub(super) muted: Vec<Talker>,
     total: u32,
-    shares: BTreeMap<Source, u32>,
+    shares: BTreeMap<Talker, u32>,
 }
 
-impl Budget {
-    pub(super) fn new(now: Instant) -> Budget {
-        Budget {
+impl ReadBudget {
+    pub(super) fn new(now: Instant) -> ReadBudget {
+        ReadBudget {
             ends: now + PERIOD,
             muted: Vec::new(),
             total: 0,
@@ -55,7 +55,7 @@ impl Budget {
     }
 
     /// For one segment. Says whether that has muted its source.
-    pub(super) fn charge(&mut self, source: Option<Source>) -> bool {
+    pub(super) fn charge(&mut self, source: Option<Talker>) -> bool {
         if self.is_spent() {
             return false;
         }
@@ -77,12 +77,12 @@ mod tests {
 
     #[test]
     fn a_busy_source_is_muted_once_and_many_quiet_ones_spend_the_budget() {
-        let mut budget = Budget::new(Instant::now());
-        let mutes = (0..2 * SHARE).filter(|_| budget.charge(Some(Source::Link(7))));
+        let mut budget = ReadBudget::new(Instant::now());
+        let mutes = (0..2 * SHARE).filter(|_| budget.charge(Some(Talker::Link(7))));
         assert_eq!(mutes.count(), 1);
         assert!(!budget.is_spent());
-        (0..=u16::MAX).for_each(|port| _ = budget.charge(Some(Source::Port(port))));
+        (0..=u16::MAX).for_each(|port| _ = budget.charge(Some(Talker::Port(port))));
         assert!(budget.is_spent() && budget.shares.len() <= TOTAL as usize);
-        assert_eq!(budget.muted, [Source::Link(7)]);
+        assert_eq!(budget.muted, [Talker::Link(7)]);
     }
 }

@@ -9,7 +9,7 @@ use libc::{
 use libc::{SKF_AD_IFINDEX, SKF_AD_OFF, SKF_AD_PROTOCOL};
 use socket2::SockFilter;
 
-use super::budget::Source;
+use super::budget::Talker;
 
 const BPF_TAX: u32 = 0x00;
 const BPF_TXA: u32 = 0x80;
@@ -25,7 +25,7 @@ type Code = Vec<SockFilter>;
 
 /// It passes the segments that go to one of `to` or come from one of `from`, but for those of
 /// `muted`. It compares only a digest of each address, so a few others can pass too.
-pub(super) fn program(to: &[SocketAddr], from: &[SocketAddr], muted: &[Source]) -> Code {
+pub(super) fn program(to: &[SocketAddr], from: &[SocketAddr], muted: &[Talker]) -> Code {
     let load = |cell| statement(BPF_LD | BPF_MEM, cell);
     let digest_of = |address, port| {
         let port = [load(port), statement(BPF_MISC | BPF_TAX, 0)];
@@ -33,7 +33,7 @@ pub(super) fn program(to: &[SocketAddr], from: &[SocketAddr], muted: &[Source]) 
         port.into_iter().chain(address).collect()
     };
     let mut outbound = vec![ancillary(SKF_AD_IFINDEX)];
-    outbound.extend(drop_any(muted.iter().filter_map(Source::link)));
+    outbound.extend(drop_any(muted.iter().filter_map(Talker::link)));
     outbound.extend(pass_unless_muted(SOURCE_PORT, muted));
     let inbound = pass_unless_muted(DESTINATION_PORT, muted);
     let parts: [Code; 6] = [
@@ -94,9 +94,9 @@ fn read_headers() -> Code {
 }
 
 /// A filter's result is the number of bytes to keep.
-fn pass_unless_muted(client_port: u32, muted: &[Source]) -> Code {
+fn pass_unless_muted(client_port: u32, muted: &[Talker]) -> Code {
     let mut code = vec![statement(BPF_LD | BPF_MEM, client_port)];
-    code.extend(drop_any(muted.iter().filter_map(Source::port)));
+    code.extend(drop_any(muted.iter().filter_map(Talker::port)));
     code.extend([
         statement(BPF_LD | BPF_MEM, IP_HEADER_LENGTH),
         statement(BPF_ALU | BPF_ADD, TCP_HEADER_LENGTH),

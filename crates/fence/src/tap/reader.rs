@@ -6,10 +6,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::budget::{Budget, Source};
+use super::budget::{ReadBudget, Talker};
 use super::filter;
-use super::watch::{Finding, Sight, Subjects, Watch};
-use crate::client::Client;
+use super::watch::{FlowState, Sight, Subjects, Watch};
+use crate::client::ClientEnd;
 use crate::forger::Forger;
 use crate::link::LinkSocket;
 use crate::message::{Freed, HelperReport, Signature};
@@ -19,12 +19,12 @@ use crate::survey::Hidden;
 /// In one report.
 const MOST_FREED: usize = 1024;
 
-pub(super) struct Reader {
+pub(super) struct OpenTap {
     socket: Arc<LinkSocket>,
     forger: Arc<Forger>,
     watch: Watch,
     hidden: Arc<[Hidden]>,
-    budget: Budget,
+    budget: ReadBudget,
     lease_ends: Instant,
     /// These three are since the last report.
     resets: u64,
@@ -32,15 +32,15 @@ pub(super) struct Reader {
     served: BTreeMap<SocketAddr, Instant>,
 }
 
-impl Reader {
-    pub(super) fn new(socket: Arc<LinkSocket>, forger: Arc<Forger>, own: Signature) -> Reader {
+impl OpenTap {
+    pub(super) fn new(socket: Arc<LinkSocket>, forger: Arc<Forger>, own: Signature) -> OpenTap {
         let now = Instant::now();
-        Reader {
+        OpenTap {
             socket,
             forger,
             watch: Watch::new(own.ttl),
             hidden: Arc::default(),
-            budget: Budget::new(now),
+            budget: ReadBudget::new(now),
             lease_ends: now,
             resets: 0,
             freed: BTreeSet::new(),
@@ -91,7 +91,7 @@ impl Reader {
         self.budget.ends.saturating_duration_since(Instant::now())
     }
 
-    pub(super) fn nudge(&mut self, client: Client) {
+    pub(super) fn nudge(&mut self, client: ClientEnd) {
         self.watch.nudged(client, Instant::now());
         self.forger.nudge(&client);
     }
@@ -99,7 +99,7 @@ impl Reader {
     pub(super) fn read(&mut self, most: usize) {
         let now = Instant::now();
         if now >= self.budget.ends {
-            let ended = std::mem::replace(&mut self.budget, Budget::new(now));
+            let ended = std::mem::replace(&mut self.budget, ReadBudget::new(now));
             if !ended.muted.is_empty() {
                 _ = self.update_filter();
             }
@@ -126,20 +126,20 @@ impl Reader {
     }
 
     /// A master's replies share one link, so they go by the client's port too.
-    fn source(&self, segment: Option<&Segment>, sight: Sight) -> Option<Source> {
+    fn source(&self, segment: Option<&Segment>, sight: Sight) -> Option<Talker> {
         let is_reply = |segment: &&Segment| self.watch.subjects.suspects.contains(&segment.source);
         match (segment.filter(is_reply), sight) {
-            (Some(reply), _) => Some(Source::Port(reply.destination.port())),
-            (None, Sight::ArrivesFrom(link)) => Some(Source::Link(link.interface)),
-            (None, Sight::LeavesBy(_)) => Some(Source::Port(segment?.source.port())),
+            (Some(reply), _) => Some(Talker::Port(reply.destination.port())),
+            (None, Sight::ArrivesFrom(link)) => Some(Talker::Link(link.interface)),
+            (None, Sight::LeavesBy(_)) => Some(Talker::Port(segment?.source.port())),
         }
     }
 
     fn act_on(&mut self, segment: &Segment, sight: Sight) {
         let now = Instant::now();
         match self.watch.see(segment, sight, now) {
-            Some(Finding::Served) => _ = self.served.insert(segment.source, now),
-            Some(Finding::Stuck(clients)) if self.has_lease() => {
+            Some(FlowState::Served) => _ = self.served.insert(segment.source, now),
+            Some(FlowState::Stuck(clients)) if self.has_lease() => {
                 for client in &clients {
                     self.forger.reset(client, segment);
                 }
@@ -151,7 +151,7 @@ impl Reader {
                     }));
                 }
             }
-            Some(Finding::Stuck(_)) | None => {}
+            Some(FlowState::Stuck(_)) | None => {}
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use crate::client::Client;
+use crate::client::ClientEnd;
 use crate::segment::Segment;
 
 /// A segment is seen again within milliseconds, so at least this many are remembered.
@@ -15,7 +15,7 @@ type Numbers = (u32, Option<u32>);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Sender {
-    Client(Client),
+    Client(ClientEnd),
     /// A probe or the relay, of any kube-lifeline on the node.
     Own,
     /// A client that has had its reset. A segment can leave by a bond, and then by its member.

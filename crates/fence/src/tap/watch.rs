@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::progress::Progress;
 use super::senders::{Sender, Senders};
-use crate::client::{Client, Neighbour};
+use crate::client::{ClientEnd, Neighbour};
 use crate::segment::Segment;
 
 /// How many clients of each kind are offered a reset whose owner is not known.
@@ -30,9 +30,9 @@ pub(super) enum Sight {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Finding {
+pub(super) enum FlowState {
     /// One of these has sent the segment, most likely the first. Only that one takes the reset.
-    Stuck(Vec<Client>),
+    Stuck(Vec<ClientEnd>),
     /// The segment's sender serves a client.
     Served,
 }
@@ -43,8 +43,8 @@ pub(super) struct Watch {
     senders: Senders,
     progress: Progress,
     /// netkit shows nothing on a pod's link. These two then tell who may have sent a segment.
-    by_port: BTreeMap<u16, Vec<Client>>,
-    nudged: VecDeque<(Instant, Client)>,
+    by_port: BTreeMap<u16, Vec<ClientEnd>>,
+    nudged: VecDeque<(Instant, ClientEnd)>,
 }
 
 impl Watch {
@@ -59,7 +59,7 @@ impl Watch {
         }
     }
 
-    pub(super) fn know(&mut self, clients: impl Iterator<Item = Client>) {
+    pub(super) fn know(&mut self, clients: impl Iterator<Item = ClientEnd>) {
         self.by_port.clear();
         for client in clients {
             let with_port = self.by_port.entry(client.local.port());
@@ -70,14 +70,19 @@ impl Watch {
         }
     }
 
-    pub(super) fn nudged(&mut self, client: Client, now: Instant) {
+    pub(super) fn nudged(&mut self, client: ClientEnd, now: Instant) {
         self.nudged.push_front((now, client));
         self.nudged.truncate(MOST_OFFERS);
     }
 
-    pub(super) fn see(&mut self, segment: &Segment, sight: Sight, now: Instant) -> Option<Finding> {
+    pub(super) fn see(
+        &mut self,
+        segment: &Segment,
+        sight: Sight,
+        now: Instant,
+    ) -> Option<FlowState> {
         let as_written = |link| {
-            Sender::Client(Client {
+            Sender::Client(ClientEnd {
                 local: segment.source,
                 dialled: segment.destination,
                 link,
@@ -86,7 +91,7 @@ impl Watch {
         match sight {
             Sight::ArrivesFrom(link) if self.subjects.suspects.contains(&segment.source) => {
                 let serves = self.progress.arrives(segment, link.interface, now);
-                return serves.then_some(Finding::Served);
+                return serves.then_some(FlowState::Served);
             }
             Sight::ArrivesFrom(link) => self.senders.note(segment, as_written(Some(link))),
             Sight::LeavesBy(_) if self.is_own(segment) => self.senders.note(segment, Sender::Own),
@@ -104,7 +109,7 @@ impl Watch {
     }
 
     /// What netfilter has rejected never gets this far, so no flow is reset twice.
-    fn leaves(&mut self, segment: &Segment, interface: i32, now: Instant) -> Option<Finding> {
+    fn leaves(&mut self, segment: &Segment, interface: i32, now: Instant) -> Option<FlowState> {
         let (subjects, server) = (&self.subjects, segment.destination);
         let mut clients = match self.senders.of(segment) {
             _ if !subjects.suspects.contains(&server) => return None,
@@ -126,11 +131,11 @@ impl Watch {
         if self.senders.of(segment).is_some() {
             self.senders.answered(segment);
         }
-        Some(Finding::Stuck(clients))
+        Some(FlowState::Stuck(clients))
     }
 
     /// NAT keeps a client's port where it can. Where it has not, the segment may answer a nudge.
-    fn likely_senders(&self, segment: &Segment, now: Instant) -> Vec<Client> {
+    fn likely_senders(&self, segment: &Segment, now: Instant) -> Vec<ClientEnd> {
         let port = segment.source.port();
         let mut clients = self.by_port.get(&port).cloned().unwrap_or_default();
         let is_bare_ack = segment.payload_length == 0 && segment.acknowledgement.is_some();
@@ -167,7 +172,7 @@ mod tests {
         Neighbour { interface, mac }
     }
 
-    const CLIENT: Client = Client {
+    const CLIENT: ClientEnd = ClientEnd {
         local: POD,
         dialled: SERVICE,
         link: Some(link(7)),
@@ -196,7 +201,7 @@ mod tests {
     }
 
     /// The pod's segment crosses its link and a bridge, and leaves for `server`.
-    fn send(watch: &mut Watch, dialled: SocketAddr, server: SocketAddr) -> Option<Finding> {
+    fn send(watch: &mut Watch, dialled: SocketAddr, server: SocketAddr) -> Option<FlowState> {
         let now = Instant::now();
         for interface in [7, 8] {
             let sight = Sight::ArrivesFrom(link(interface));
@@ -207,7 +212,7 @@ mod tests {
 
     #[test]
     fn only_a_flow_that_leaves_for_a_rejected_master_is_reset_and_on_its_own_link() {
-        let stuck = |dialled| Some(Finding::Stuck(vec![Client { dialled, ..CLIENT }]));
+        let stuck = |dialled| Some(FlowState::Stuck(vec![ClientEnd { dialled, ..CLIENT }]));
         let both = [SUSPECT];
         #[rustfmt::skip]
     let cases = [
@@ -235,18 +240,18 @@ mod tests {
     fn the_hosts_own_client_behind_a_switch_is_reset_by_route() {
         let (mut watch, now) = (watch(&[SUSPECT], &[SUSPECT]), Instant::now());
         watch.see(&segment(POD, SERVICE), Sight::LeavesBy(9), now);
-        let routed = Client {
+        let routed = ClientEnd {
             link: None,
             ..CLIENT
         };
         let found = watch.see(&segment(MASQUERADED, SUSPECT), OUT, now);
-        assert_eq!(found, Some(Finding::Stuck(vec![routed])));
+        assert_eq!(found, Some(FlowState::Stuck(vec![routed])));
     }
 
     #[test]
     fn where_a_link_shows_nothing_the_port_or_a_nudge_tells_the_client_but_a_probe_has_none() {
         let (mut watch, now) = (watch(&[SUSPECT], &[SUSPECT]), Instant::now());
-        let stuck = Some(Finding::Stuck(vec![CLIENT]));
+        let stuck = Some(FlowState::Stuck(vec![CLIENT]));
         let (same_port, new_port) = (
             segment(end(100, 40_000), SUSPECT),
             segment(MASQUERADED, SUSPECT),
@@ -279,7 +284,7 @@ mod tests {
                 Sight::ArrivesFrom(link(interface)),
                 start + Duration::from_millis(at),
             );
-            watch.see(&reply, sight, now) == Some(Finding::Served)
+            watch.see(&reply, sight, now) == Some(FlowState::Served)
         });
         each.collect()
     }

@@ -8,7 +8,7 @@ use lifeline_problem::{OrProblem, Problem};
 use super::findings::Findings;
 use super::masters::Exam;
 use super::setup::Setup;
-use crate::report::PodsReport;
+use crate::pods_report::PodsReport;
 
 const CHECK: &str = "fence";
 const KERNEL_IS_FIT: &str = "this kernel has what it needs";

@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use crate::task::{self, Task};
 use lifeline_client::Credentials;
-use lifeline_fence::{DataPath, Detour, Fault, Helper, HelperReport, Targets};
+use lifeline_fence::{Detour, Fault, Helper, HelperReport, PodPath, Targets};
 use lifeline_policy::{Cause, FenceOrders, Rejection, Routes};
 use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
@@ -173,7 +173,7 @@ impl Fence {
     /// Whether conntrack has every flow. Elsewhere only a nudge would show where an idle one leads.
     fn can_count(&self) -> bool {
         let path = self.status.cover.as_ref().and_then(|cover| cover.path);
-        path != Some(DataPath::BypassesNetfilter)
+        path != Some(PodPath::BypassesNetfilter)
     }
 
     /// Call [`Fence::publish`] afterwards, since this may call for a count.
