@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -117,3 +118,10 @@ class Ipvs(BridgePlugin):
     """Kubespray's default."""
 
     kube_proxy_mode = "ipvs"
+    balances = True
+
+    def lead_to(self, masters: list[str]) -> None:
+        """By the weights of the servers that kube-proxy has added so far."""
+        service = "{}:{}".format(*self.service)
+        for ip in re.findall(rf"-a -t {service} -r (\S+):6443", self.host.run("ipvsadm", "--save", "--numeric")):
+            self.host.run("ipvsadm", "-e", "-t", service, "-r", f"{ip}:6443", "-m", "-w", int(ip in masters))

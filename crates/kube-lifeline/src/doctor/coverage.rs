@@ -23,7 +23,10 @@ pub(super) fn check(setup: &Setup, exams: &[Exam], findings: &mut Findings) {
         findings.warn("kubelet", problem.about("the kubelet is not protected"));
     }
     if setup.is_fenced() || coverage.is_some_and(|coverage| coverage.fenced) {
-        return findings.ok("bypass", "the fence frees whoever connects past the proxy");
+        return findings.ok(
+            "bypass",
+            "whoever connects past the proxy is left to the fence",
+        );
     }
     let examined = exams.iter().map(|exam| exam.address);
     let masters = examined.chain(proxy.backends.iter().map(|backend| backend.address));
