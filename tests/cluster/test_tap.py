@@ -14,6 +14,7 @@ from rig.crowd import crowd_on
 from rig.data_paths import BridgePlugin
 from rig.ebpf import AtConnectAndRedirects, TcAndRedirects
 from rig.plugged import BY_NFTABLES, BY_TAP_AND_CONNECT, PluggedNode
+from rig.session import Session
 from rig.shell import wait_for
 
 # Bare ACKs to the Service as fast as it can, from 500 ports. A pod may have CAP_NET_RAW.
@@ -36,6 +37,11 @@ def freeing(node, victim):
     with watcher_on(node, victim) as watcher, node.cluster.network.parted(node.host, victim.host):
         wait_for("a free watch", lambda: watcher.cut_at, 15)
         yield
+
+
+def master_behind_service(node):
+    with Session(node.pod, node.service, node.cluster.context()) as session:
+        return node.cluster.certificates[session.certificate]
 
 
 def says(node, *command):
@@ -78,9 +84,9 @@ def both_fail_open(cluster, figure):
                 start = time.monotonic()
             # A connection gets to that master only once no program changes it.
             with node.service_leading_to(victim):
-                watcher = wait_for("the master", lambda: Watcher(cluster, node.pod, node.by_service).settle(victim.ip))
+                wait_for("the master", lambda: master_behind_service(node) == victim.ip)
             figure(f"the detour at connect, SIGSTOP of the {name}: it ends", time.monotonic() - start, 3, limit=10)
-            with watcher:
+            with watcher_on(node, victim) as watcher:
                 os.kill(pid, signal.SIGCONT)
                 time.sleep(4)
                 assert watcher.cut_at == []

@@ -49,6 +49,8 @@ pub(crate) struct Recorder {
     seen: Observations,
     /// Whether there is a kept connection that this side has not given up.
     holds_connection: bool,
+    /// Whether the kernel's average round trip on the kept connection still holds a wait for ARP.
+    is_average_skewed: bool,
     /// Whether the kept connection has had an answer since its socket was last read.
     has_new_answer: bool,
     /// The kept connection's count of retransmitted segments, at its last answer.
@@ -62,6 +64,7 @@ impl Recorder {
         Recorder {
             seen,
             holds_connection: false,
+            is_average_skewed: false,
             has_new_answer: false,
             retransmitted: 0,
         }
@@ -98,6 +101,9 @@ impl Recorder {
     fn syn_ended(&mut self, outcome: SynOutcome, now: Time) {
         match outcome {
             SynOutcome::NotSent => return,
+            // The kept connection has measured the path since.
+            SynOutcome::Accepted { took }
+                if self.met_an_outage(now.before(took)) && self.seen.readyz.answer.is_some() => {}
             SynOutcome::Accepted { took } => self.seen.round_trip = RoundTrip::measured(took),
             // The kernel's refusal is the same for every client, so it needs no second opinion.
             SynOutcome::Refused => self.connect_failed(ConnectFailure::Refused, now),
@@ -105,6 +111,11 @@ impl Recorder {
         self.kernel_answered(now);
         self.seen.kernel.syns_unanswered_since = None;
         self.seen.loss.syn_answered();
+    }
+
+    /// A SYN that was sent then may have waited a second for ARP, which says nothing of the path.
+    fn met_an_outage(&self, sent: Time) -> bool {
+        Some(sent) <= self.seen.kernel.last_outage
     }
 
     fn outage(&mut self, outage: Outage, now: Time) {
@@ -225,5 +236,61 @@ impl Recorder {
     fn trouble(&mut self, sent: Time, now: Time) {
         self.seen.trouble_since.get_or_insert(sent);
         self.seen.last_trouble = Some(now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::time::{ms, secs};
+
+    /// A SYN that waits for ARP to be asked again, when a link is back, is timed at this.
+    const WAIT_FOR_ARP: Duration = secs(1);
+    const PATH: Duration = ms(1);
+
+    /// An outage ends at 10 s. The kept connection is dialled at `dialled`, and answers at 11 s.
+    fn after_an_outage(dialled: Time) -> Recorder {
+        let at = |seconds| Time(secs(seconds));
+        let mut recorder = Recorder::new(at(0));
+        let outage = Outage {
+            since: at(7),
+            silent_since: at(7),
+            confirmed: at(10),
+            witness: None,
+            lacks_family: false,
+        };
+        recorder.record(Observation::Outage(outage), at(10));
+        recorder.record(Observation::Sent(Probe::Readyz), dialled);
+        recorder.record(Observation::Ended(Probe::Readyz, Outcome::Ready), at(11));
+        let socket = SocketState {
+            round_trip: WAIT_FOR_ARP,
+            shortest_round_trip: PATH,
+            ..SocketState::default()
+        };
+        let reading = Reading {
+            protocol: Some(Protocol::Http2),
+            certificate: None,
+            last_client_byte: None,
+            last_flow_served: None,
+            socket: Some(socket),
+        };
+        recorder.record(Observation::Reading(reading), at(11));
+        recorder
+    }
+
+    #[test]
+    fn what_was_sent_into_an_outage_does_not_make_the_path_look_long() {
+        let mut recorder = after_an_outage(Time(secs(10)));
+        assert_eq!(recorder.seen.round_trip.known(), Some(PATH));
+        let took = WAIT_FOR_ARP;
+        let late_answer = Observation::SynEnded(SynOutcome::Accepted { took });
+        recorder.record(late_answer, Time(secs(11)));
+        assert_eq!(recorder.seen.round_trip.known(), Some(PATH));
+    }
+
+    #[test]
+    fn on_a_later_connection_a_long_round_trip_is_congestion_and_counts() {
+        let recorder = after_an_outage(Time(ms(10_500)));
+        assert_eq!(recorder.seen.round_trip.known(), Some(WAIT_FOR_ARP));
     }
 }

@@ -162,6 +162,7 @@ impl Recorder {
         let sent = request.sent;
         self.process_answered(now);
         if request.opens_connection {
+            self.is_average_skewed = self.met_an_outage(sent);
             self.connected();
             self.seen.new_connections.has_old_credentials &= self.seen.new_connections.is_outdated;
         }
@@ -285,6 +286,7 @@ impl Recorder {
     }
 
     fn connection_replaced(&mut self, handshake: Handshake, now: Time) {
+        self.is_average_skewed = self.met_an_outage(handshake.sent);
         if now - handshake.sent <= self.seen.handshake_stalls_after() {
             self.connected();
         }

@@ -10,6 +10,8 @@ use std::time::Duration;
 
 /// How often a probe that is overdue is looked at.
 const RECHECK: Duration = ms(250);
+/// An average round trip that is off by less puts no verdict off.
+const SKEW: Duration = ms(50);
 
 impl Recorder {
     /// Reading a socket costs a system call, so it is done only when there is something to learn.
@@ -71,7 +73,13 @@ impl Recorder {
         let has_new_answer = std::mem::take(&mut self.has_new_answer);
         if let Some(socket) = reading.socket {
             if has_new_answer || seen.round_trip.known().is_none() {
-                seen.round_trip = RoundTrip::measured(socket.round_trip);
+                // The average begins with the SYN, and takes dozens of answers to forget it.
+                self.is_average_skewed &= socket.round_trip > socket.shortest_round_trip + SKEW;
+                seen.round_trip = RoundTrip::measured(if self.is_average_skewed {
+                    socket.shortest_round_trip
+                } else {
+                    socket.round_trip
+                });
             }
             if has_new_answer {
                 let before = std::mem::replace(&mut self.retransmitted, socket.retransmitted);
