@@ -71,6 +71,21 @@ def a_connection_that_waits_for_a_vanished_master_takes_the_detour_though_no_mas
                 assert cluster.certificates[session.certificate] != victim.ip
 
 
+def a_new_connection_from_the_port_of_one_that_was_reset_takes_the_detour(cluster):
+    victim = cluster.masters[0]
+    with Node(cluster) as node, ExitStack() as stack:
+        with Watcher(cluster, node.start().pod, node.by_service).settle(victim.ip) as watcher:
+            address = watcher.session.socket.getsockname()
+            stack.enter_context(cluster.network.parted(node.host, victim.host))
+            wait_for("a free watch", lambda: watcher.cut_at)
+        # Conntrack would keep the old flow for 10 s.
+        time.sleep(2)
+        with node.pod.socket() as again:
+            again.settimeout(5)
+            again.bind(address)
+            assert again.connect_ex(node.service) == 0
+
+
 def a_load_balancer_that_the_endpoints_list_is_never_rejected(cluster):
     """The masters stand for the balancer's addresses: the upstream and the endpoints both list them."""
     victim = cluster.masters[2]
@@ -164,6 +179,7 @@ SIDE_BY_SIDE = [
     a_master_that_refuses_the_kubelets_certificate_keeps_its_pods,
     no_new_connection_fails_when_the_master_of_the_detour_stops_listening,
     a_connection_that_waits_for_a_vanished_master_takes_the_detour_though_no_master_has_a_route_to_pods,
+    a_new_connection_from_the_port_of_one_that_was_reset_takes_the_detour,
     a_load_balancer_that_the_endpoints_list_is_never_rejected,
     a_master_that_has_left_every_list_is_watched_while_it_has_flows,
     pytest.param(so_it_is_where_conntrack_has_no_flow_to_count, marks=pytest.mark.by_hand),

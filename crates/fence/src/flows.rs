@@ -34,6 +34,8 @@ pub(crate) enum Phase {
     Open,
     /// Its client sends again by itself, or has gone.
     Closing,
+    /// Conntrack keeps it for 10 s, and takes a new connection from its port for a part of it.
+    Reset,
 }
 
 /// Fails unless this kernel answers for conntrack over netlink.
@@ -111,12 +113,14 @@ pub(crate) fn parse(entry: &IterableConntrackAttrs<'_>) -> Option<TrackedFlow> {
     const SYN_SENT: u8 = NfCtTcpState::SynSent as u8;
     const ESTABLISHED: u8 = NfCtTcpState::Established as u8;
     const CLOSE_WAIT: u8 = NfCtTcpState::CloseWait as u8;
+    const CLOSE: u8 = NfCtTcpState::Close as u8;
 
     let tcp = entry.get_protoinfo().ok()?.get_protoinfo_tcp().ok()?;
     let phase = match tcp.get_tcp_state().ok()? {
         SYN_SENT => Phase::Connecting,
         // After a half-close, the client may still be waiting for its reply.
         ESTABLISHED | CLOSE_WAIT => Phase::Open,
+        CLOSE => Phase::Reset,
         _ => Phase::Closing,
     };
     let original = entry.get_tuple_orig().ok()?;

@@ -83,8 +83,8 @@ impl Worker {
         let nudge = self.nudges_due(in_force, most_rounds);
         let job = Job {
             hidden: (!nudge.is_empty()).then(|| hidden.clone()),
+            redirect: self.redirects_due(in_force, &nudge),
             nudge,
-            redirect: self.redirects_due(in_force),
             count: BTreeSet::new(),
         };
         if !job.nudge.is_empty() || !job.redirect.is_empty() {
@@ -111,13 +111,18 @@ impl Worker {
         due
     }
 
-    fn redirects_due(&mut self, in_force: &Targets) -> BTreeSet<(SocketAddr, SocketAddr)> {
+    /// Once for a backend that is unreachable, and again after each round of nudges.
+    fn redirects_due(
+        &mut self,
+        in_force: &Targets,
+        nudged: &BTreeSet<SocketAddr>,
+    ) -> BTreeSet<(SocketAddr, SocketAddr)> {
         let former = std::mem::take(&mut self.redirected);
         let Some(detour) = in_force.detour else {
             return BTreeSet::new();
         };
         self.redirected.extend(&in_force.unreachable);
-        let new = self.redirected.difference(&former);
+        let new = self.redirected.difference(&former).chain(nudged);
         new.map(|&backend| (detour.from, backend)).collect()
     }
 
@@ -165,12 +170,13 @@ fn work(
     }
 }
 
-/// Conntrack sends each repeat of a SYN where the first one went, unless it has forgotten that.
+/// Conntrack sends a SYN where the last one from that port went, unless it has forgotten that.
 fn redirect(ways: &BTreeSet<(SocketAddr, SocketAddr)>) -> io::Result<()> {
     let backends = ways.iter().map(|&(_, backend)| backend).collect();
     let mut socket = NetlinkSocket::new();
     flows::leading_to(&backends, |flow| {
-        if flow.phase == Phase::Connecting && ways.contains(&(flow.dialled, flow.server)) {
+        let is_in_the_way = matches!(flow.phase, Phase::Connecting | Phase::Reset);
+        if is_in_the_way && ways.contains(&(flow.dialled, flow.server)) {
             // It may have ended by itself.
             _ = flows::forget(flow, &mut socket);
         }
