@@ -77,7 +77,8 @@ def under_linux(version: str, cluster: Cluster, function: Callable[..., T], *arg
     init = INIT.format(shared=cluster.folder, kernel=kernel, command=command)
     make_initramfs(kernel, image.name.removeprefix("vmlinuz-"), init, folder / "initramfs")
     run("ip", "-batch", "-", stdin=f"tuntap add {tap} mode tap\nlink set {tap} master hub up\n")
-    qemu = f"""qemu-system-x86_64 -accel tcg -cpu max -m 3G -smp 2 -nographic -no-reboot -nodefaults -serial stdio
+    # With two processors, the emulator can let one run code that the kernel is patching on the other.
+    qemu = f"""qemu-system-x86_64 -accel tcg -cpu max -m 3G -nographic -no-reboot -nodefaults -serial stdio
         -kernel {image} -initrd {folder}/initramfs -nic tap,ifname={tap},script=no,downscript=no,model=virtio
         -virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap
         -virtfs local,path={cluster.folder},mount_tag=shared,security_model=none,multidevs=remap"""
