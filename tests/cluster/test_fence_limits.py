@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rig.box import Box
+from rig.cgroups import frozen, joining, scratch_cgroup
 from rig.clients import PROXY, Watcher
 from rig.pods import Node, ruleset
 from rig.proxy import Proxy, read_status
@@ -58,13 +59,14 @@ def only_the_helper_may_touch_the_network_and_both_outlive_a_reload(cluster):
 
 def no_rule_outlives_sigkill(cluster):
     with Node(cluster) as node:
-        # As under systemd, whoever adopts the helper is in another session.
-        node.start(3, "setsid")
-        with fencing(cluster, node):
-            # A stopped helper cannot notice that its channel has closed.
-            os.kill(node.helper(), signal.SIGSTOP)
-            node.daemon.stop(signal.SIGKILL)
-            wait_for("no table", lambda: not has_table(node), 5)
+        # Whoever adopts the helper is in the proxy's session or, as under systemd, in another.
+        for prefix in ([], ["setsid"]):
+            node.start(3, *prefix)
+            with fencing(cluster, node):
+                # A stopped helper cannot notice that its channel has closed.
+                os.kill(node.helper(), signal.SIGSTOP)
+                node.daemon.stop(signal.SIGKILL)
+                wait_for("no table", lambda: not has_table(node), 5)
 
         node.start()
         with fencing(cluster, node):
@@ -74,6 +76,18 @@ def no_rule_outlives_sigkill(cluster):
         assert node.fence()["fenced"] == [] and relay_serves(cluster, node.host)
         with Session(node.host, ("127.0.0.1", 7446), None) as admin:
             assert admin.request("/livez/fence")[0] == 503
+
+
+def no_rule_outlives_sigkill_though_the_helper_is_only_about_to_stop(cluster):
+    """On a busy node SIGSTOP waits until the helper next runs. The freezer makes it wait every time."""
+    with scratch_cgroup() as cgroup, Node(cluster) as node:
+        # As under systemd, whoever adopts the helper is in another session.
+        node.start(3, *joining(cgroup), "setsid")
+        with fencing(cluster, node):
+            with frozen(cgroup):
+                os.kill(node.helper(), signal.SIGSTOP)
+                node.daemon.stop(signal.SIGKILL)
+            wait_for("no table", lambda: not has_table(node), 5)
 
 
 def nothing_matches_3_s_after_sigstop_and_a_master_that_has_recovered_meanwhile_keeps_its_clients(cluster, figure):
@@ -158,6 +172,7 @@ def on_a_kernel_without_nftables_the_relay_serves_and_says_why(cluster):
 SIDE_BY_SIDE = [
     only_the_helper_may_touch_the_network_and_both_outlive_a_reload,
     no_rule_outlives_sigkill,
+    no_rule_outlives_sigkill_though_the_helper_is_only_about_to_stop,
     nothing_matches_3_s_after_sigstop_and_a_master_that_has_recovered_meanwhile_keeps_its_clients,
     a_flush_and_a_restart_of_kube_proxy_break_nothing,
     a_master_that_fails_only_new_connections_gets_a_detour_and_keeps_its_clients,

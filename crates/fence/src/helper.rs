@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use crate::message::{Fault, code};
 use crate::privileges::may_fence;
@@ -16,6 +16,10 @@ use crate::privileges::may_fence;
 pub(crate) const NAME: &CStr = c"lifeline-fence";
 /// It changes with any of this crate's source. It is the last word of a helper's command line.
 const REVISION: &str = env!("HELPER_REVISION");
+
+/// A helper ends when it reads the end of its channel, and a stopped one must be woken for that. It
+/// has another user, so the proxy may send it no signal but this one, even by dying.
+pub(crate) const WAKE: Signal = Signal::CONT;
 
 /// Whether that proxy has a helper of another revision. Only a restart can replace it, since the
 /// proxy has given up the right to start one.
@@ -53,9 +57,6 @@ impl Helper {
         let process = Command::new("/proc/self/exe")
             .arg0(name)
             .args([subcommand, REVISION])
-            // It ends when its channel does. If it is stopped then, the kernel wakes it, since its
-            // group is orphaned. No signal of ours could, as it has another user.
-            .process_group(0)
             .env_clear()
             .stdin(theirs.try_clone()?)
             .stdout(theirs)
@@ -89,6 +90,7 @@ impl Drop for Helper {
     fn drop(&mut self) {
         let process = self.process;
         _ = self.channel.shutdown(Shutdown::Both);
+        _ = kill_process(process, WAKE);
         // Its exit waits for any transaction of kube-proxy's, and the caller must not.
         let reap = move || waitpid(Some(process), WaitOptions::empty());
         _ = std::thread::Builder::new().spawn(reap);

@@ -56,7 +56,7 @@ impl Privileges {
     }
 }
 
-/// As its own user, the helper can read none of the proxy's files, and the proxy cannot signal it.
+/// As its own user, the helper can read none of the proxy's files, and the proxy cannot kill it.
 pub(crate) fn become_helper() -> io::Result<()> {
     let group = Gid::from_raw(HELPER_ID);
     let change = || {

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use netlink_socket2::NetlinkSocket;
+use rustix::process::set_parent_process_death_signal;
 
 use crate::batch::Ending;
 use crate::connect::ConnectProgram;
@@ -28,6 +29,8 @@ const LONGEST_ORDER: u64 = 32 << 10;
 /// Serves standard input until it ends.
 pub fn serve(own: Signature, conventions: Conventions) -> io::Result<()> {
     privileges::become_helper()?;
+    // A change of user would clear it.
+    set_parent_process_death_signal(Some(helper::WAKE))?;
     rustix::thread::set_name(helper::NAME)?;
 
     let mut fence = None;
@@ -91,6 +94,7 @@ struct Fence {
     table: Option<Table>,
     /// For reading the leases.
     netlink: NetlinkSocket,
+    /// For renewing the lease. Nudges can fill the forger's buffers.
     raw: RawSockets,
     worker: Worker,
     surveyor: Surveyor,

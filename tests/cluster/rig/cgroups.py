@@ -37,6 +37,17 @@ def scratch_cgroup() -> Iterator[Path]:
             folder.rmdir()
 
 
+@contextmanager
+def frozen(cgroup: Path) -> Iterator[None]:
+    """Of all signals, only a fatal one takes effect meanwhile."""
+    (cgroup / "cgroup.freeze").write_text("1")
+    try:
+        wait_for("a frozen cgroup", lambda: "frozen 1" in (cgroup / "cgroup.events").read_text())
+        yield
+    finally:
+        (cgroup / "cgroup.freeze").write_text("0")
+
+
 def joining(cgroup: Path) -> list[str]:
     """The prefix that runs a command in it."""
     return ["sh", "-ec", 'echo 0 >"$0/cgroup.procs"; exec "$@"', str(cgroup)]
