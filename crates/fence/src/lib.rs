@@ -8,6 +8,7 @@
 mod attribute;
 mod batch;
 mod census;
+mod cgroup;
 mod client;
 mod connect;
 mod cost;
@@ -32,6 +33,7 @@ mod table;
 mod tap;
 mod worker;
 
+pub use cgroup::cgroups;
 pub use helper::{Helper, has_outdated_helper};
 pub use message::{
     Counts, Detour, DetourFault, Fault, Freed, HelperReply, HelperReport, LEASE, Order, PodCover,

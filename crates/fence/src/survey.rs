@@ -1,6 +1,5 @@
 //! Looks at the pods' sockets, to learn their data path and the flows that conntrack does not list.
 
-mod cgroup;
 mod links;
 mod listing;
 mod namespaces;
@@ -22,9 +21,9 @@ pub use self::namespaces::{namespace_of, processes_by_namespace};
 use self::path::{Clue, Listed};
 use crate::client::ClientEnd;
 use crate::connect::ConnectProgram;
-use crate::flows;
 use crate::link::LinkSocket;
 use crate::message::{Detour, DetourFault, PodCover, PodPath, code};
+use crate::{cgroup, flows};
 
 const MOST_NAMED: usize = 32;
 

@@ -1,18 +1,14 @@
 //! Tells which process holds a socket, by the socket's cgroup. Unlike a search of each process's
 //! descriptors, that needs no privilege.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::fs;
-use std::os::unix::fs::DirEntryExt;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
 
+use lifeline_fence::cgroups;
 use lifeline_problem::plain;
 
 use crate::proc;
-
-const CGROUP_MOUNTS: [&str; 2] = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
-const MOST_CGROUPS_SEARCHED: usize = 2000;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Owner {
@@ -33,7 +29,8 @@ impl fmt::Display for Owner {
 impl Owner {
     /// A process that is alone in the cgroup, or else the service that the cgroup belongs to.
     pub fn of_cgroup(id: u64) -> Option<Owner> {
-        let folder = find_cgroup(id)?;
+        // A cgroup's id is its folder's inode number.
+        let folder = cgroups().find(|folder| folder.metadata().is_ok_and(|it| it.ino() == id))?;
         let members = fs::read_to_string(folder.join("cgroup.procs")).ok()?;
         if let Some(pid) = proc::only_member(&members) {
             return Owner::of_process(pid);
@@ -57,25 +54,4 @@ impl Owner {
     pub fn is(&self, program: &str) -> bool {
         self.name.strip_suffix(".service").unwrap_or(&self.name) == program
     }
-}
-
-/// A cgroup's id is its folder's inode number. Services are near the top, so the search is by
-/// breadth.
-fn find_cgroup(id: u64) -> Option<PathBuf> {
-    let mut mounts = CGROUP_MOUNTS.into_iter().map(PathBuf::from);
-    let root = mounts.find(|mount| mount.join("cgroup.controllers").exists())?;
-    let mut queue = VecDeque::from([root]);
-    for _ in 0..MOST_CGROUPS_SEARCHED {
-        let Ok(entries) = fs::read_dir(queue.pop_front()?) else {
-            continue;
-        };
-        let entries = entries.filter_map(Result::ok);
-        for folder in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
-            if folder.ino() == id {
-                return Some(folder.path());
-            }
-            queue.push_back(folder.path());
-        }
-    }
-    None
 }

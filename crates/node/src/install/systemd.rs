@@ -137,7 +137,8 @@ pub fn service_pid() -> Option<i32> {
     (pid != 0).then_some(pid)
 }
 
-/// Whether that process was started by another release's unit, and so has that one's sandbox.
+/// Whether that process was started by another release's unit, and so has that one's sandbox. If its
+/// environment cannot be read, the answer is yes: a restart is safe, and an old sandbox may not be.
 pub fn has_outdated_unit(pid: i32) -> bool {
     let environment = procfs::process::Process::new(pid).and_then(|process| process.environ());
     let running = environment

@@ -1,4 +1,4 @@
-//! Finds the cgroup that holds all pods.
+//! Searches the node's cgroups.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs;
@@ -6,20 +6,25 @@ use std::path::{Path, PathBuf};
 
 /// Version 2 is at the first, or at the second on a host that has version 1 too.
 const MOUNTS: [&str; 2] = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
-/// It is near the top, and a pod's process is a few levels below it.
+/// Services and the cgroup of all pods are near the top, and a pod's process is a few levels below.
 const MOST_VISITED: usize = 2048;
+
+/// Those below the root, the nearest first. There are none without version 2.
+pub fn cgroups() -> impl Iterator<Item = PathBuf> {
+    let mut mounts = MOUNTS.map(Path::new).into_iter();
+    let root = mounts.find(|mount| mount.join("cgroup.controllers").exists());
+    root.into_iter().flat_map(top_down).skip(1)
+}
 
 /// One that `is_named_right`, and has one of `processes`. A name alone could be that of the cgroup
 /// of another node, whose kernel this one shares.
-pub(super) fn find(is_named_right: fn(&str) -> bool, processes: &BTreeSet<i32>) -> Option<PathBuf> {
-    let mut mounts = MOUNTS.map(Path::new).into_iter();
-    let root = mounts.find(|mount| mount.join("cgroup.controllers").exists())?;
+pub(crate) fn find(is_named_right: fn(&str) -> bool, processes: &BTreeSet<i32>) -> Option<PathBuf> {
     let has_one = |cgroup: PathBuf| {
         let members = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
         let mut members = members.lines().filter_map(|pid| pid.parse().ok());
         members.any(|pid| processes.contains(&pid))
     };
-    top_down(root).find(|cgroup| {
+    cgroups().find(|cgroup| {
         let name = cgroup.file_name().and_then(|name| name.to_str());
         name.is_some_and(is_named_right) && top_down(cgroup).any(has_one)
     })
