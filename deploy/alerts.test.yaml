@@ -25,10 +25,12 @@ tests:
       - {series: 'kube_lifeline_backend_verdict{instance="a",backend="rolling",verdict="unreachable"}', values: 0x50 1x9}
       - {series: 'kube_lifeline_backend_verdict{instance="a",backend="good",verdict="ready"}', values: 1x60}
       - {series: 'kube_lifeline_backend_verdict{instance="a",backend="ipv6",verdict="unroutable"}', values: 1x60}
+      - {series: 'kube_lifeline_backend_verdict{instance="a",backend="gone",verdict="unreachable"}', values: 0x39 1x9 stale}
+      - {series: 'kube_lifeline_master_missing{instance="a",backend="gone"}', values: _x50 1x10}
     promql_expr_test:
       - expr: count by (backend) (ALERTS{alertname="KubeLifelineMasterBad", alertstate="firing"})
         eval_time: 60m
-        exp_samples: [{labels: '{backend="bad"}', value: 1}]
+        exp_samples: [{labels: '{backend="bad"}', value: 1}, {labels: '{backend="gone"}', value: 1}]
   - interval: 1m
     input_series:
       - {series: 'kube_lifeline_backend_verdict{backend="bad",verdict="not accepting"}', values: 0x56 1x3}
@@ -124,3 +126,12 @@ tests:
       - expr: count by (instance) (ALERTS{alertname="KubeLifelineConfigRefused", alertstate="firing"})
         eval_time: 60m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'kube_lifeline_state_writable{instance="bad"}', values: 0x60}
+      - {series: 'kube_lifeline_state_writable{instance="blip"}', values: 1x55 0x4}
+      - {series: 'kube_lifeline_mirror_working{instance="stopped"}', values: 0x60}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="KubeLifelineFilesStale", alertstate="firing"})
+        eval_time: 60m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}, {labels: '{instance="stopped"}', value: 1}]

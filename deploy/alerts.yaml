@@ -18,7 +18,10 @@ groups:
           runbook: runbook.md#kubelifelinenousablebackend
       - alert: KubeLifelineMasterBad
         # One alert for each master, however many nodes see it. A roll replaces a master sooner than this.
-        expr: sum by (backend) (kube_lifeline_backend_verdict{verdict!~"ready|unknown|retired|unroutable"}) > 0
+        expr: |
+          sum by (backend) (max by (backend, instance) (
+            kube_lifeline_backend_verdict{verdict!~"ready|unknown|retired|unroutable"} or kube_lifeline_master_missing
+          )) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -102,7 +105,7 @@ groups:
         expr: kube_lifeline_client_unprotected == 1 unless ignoring (client) kube_lifeline_bypass_allowed == 1
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.client }} on {{ $labels.instance }} reaches a master past both the relay and the fence."
+          summary: "{{ $labels.client }} on {{ $labels.instance }} reaches the masters by a way on which nothing can free it."
           runbook: runbook.md#kubelifelineclientunprotected
       - alert: KubeLifelineConfigRefused
         expr: kube_lifeline_config_in_force == 0
@@ -111,3 +114,10 @@ groups:
         annotations:
           summary: The proxy on {{ $labels.instance }} runs on an older config than the one on disk.
           runbook: runbook.md#kubelifelineconfigrefused
+      - alert: KubeLifelineFilesStale
+        expr: kube_lifeline_state_writable == 0 or kube_lifeline_mirror_working == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The proxy on {{ $labels.instance }} cannot save its addresses, or no longer gets the kubelet's files.
+          runbook: runbook.md#kubelifelinefilesstale

@@ -1,7 +1,7 @@
 # For a node that has joined, and has the package. Run them again after each `kubeadm join` and `kubeadm upgrade`.
 - name: Put the kubelet behind kube-lifeline
   become: true
-  ansible.builtin.command: kube-lifeline install --yes --fence
+  ansible.builtin.command: kube-lifeline install --yes
   register: lifeline
   changed_when: lifeline.stdout_lines | last | default('') is match('changed')
 

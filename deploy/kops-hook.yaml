@@ -11,7 +11,7 @@ hooks:
       # kops writes the kubeconfig at each boot, and waits for this unit meanwhile. So a second unit waits for kops.
       ExecStart=systemd-run --no-block --collect --unit=install-kube-lifeline-after-kops \
         --property=After=kops-configuration.service --property=Restart=on-failure --property=RestartSec=15s \
-        /usr/bin/kube-lifeline install --yes --fence
+        /usr/bin/kube-lifeline install --yes
 
       [Install]
       WantedBy=multi-user.target

@@ -1,12 +1,21 @@
-# The masters' DNS name, or their addresses: where a new pod first asks for the list of apiservers.
-# If empty, it is read from the cluster at install. `helm template` cannot do that, and needs it set.
-upstream: []
+# For a chart that has this one as a dependency.
+enabled: true
 
+# The masters' DNS name, or their addresses. If empty, a new pod asks the kubernetes Service for them.
+upstream: []
+# A name in the apiservers' certificate, if they lack kubernetes.default.svc.
+serverName: ""
+
+global:
+  # It takes the place of the registry in image.repository.
+  imageRegistry: ""
 image:
-  # The name in the OCI archive of packaging/build. Load that on each node, or push it and name it here.
+  # packaging/publish sets this and the digest. Otherwise, load the OCI archive of packaging/build on each node.
   repository: localhost/kube-lifeline
   # The chart's appVersion, if empty.
   tag: ""
+  # It wins over the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -25,8 +34,14 @@ ports:
 priorityClassName: system-node-critical
 nodeSelector:
   kubernetes.io/os: linux
+affinity: {}
 tolerations:
   - operator: Exists
+podAnnotations: {}
+podLabels: {}
+# No client goes through the pod, so replacing it cuts nothing.
+updateStrategy:
+  rollingUpdate: {maxUnavailable: 10%}
 # There is no limit: a proxy that is throttled is late with its verdicts.
 resources:
   requests: {cpu: 10m, memory: 24Mi}

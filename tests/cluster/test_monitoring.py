@@ -14,8 +14,8 @@ from rig.shell import REPOSITORY, run, wait_for
 pytestmark = pytest.mark.node
 
 DEPLOY = REPOSITORY / "deploy"
-# test_install.py looks for these.
-AFTER_INSTALL = {f"kube_lifeline_{name}" for name in ("kubelet_protected", "client_unprotected", "bypass_allowed")}
+# test_install.py and test_set_ups.py look for these.
+AFTER_INSTALL = {f"kube_lifeline_{name}" for name in ("kubelet_protected", "client_unprotected", "master_missing")}
 
 
 @pytest.fixture

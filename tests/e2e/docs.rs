@@ -100,8 +100,8 @@ fn assert_documented(metrics: &str) {
     };
     let documented: BTreeSet<_> = rows("docs/metrics.md")
         .into_iter()
-        // Every master here is on this host, so no client counts as unprotected.
-        .filter(|row| row[0] != "client_unprotected")
+        // Every master here is on this host, so no client counts as unprotected. None has died.
+        .filter(|row| !["client_unprotected", "master_missing"].contains(&&*row[0]))
         .map(|row| row[..3].to_vec())
         .collect();
     assert_eq!(documented, metrics.lines().filter_map(describe).collect());

@@ -17,6 +17,8 @@ use lifeline_problem::plain;
 pub struct Certificate {
     pub names: Vec<String>,
     pub expires: SystemTime,
+    /// The Node whose identity it is.
+    pub(crate) node: Option<String>,
 }
 
 impl Certificate {
@@ -28,7 +30,11 @@ impl Certificate {
             }
             _ => Vec::new(),
         };
+        let subject = body.subject.to_string();
+        let mut parts = subject.split([',', '+']);
+        let node = parts.find_map(|part| part.strip_prefix("CN=system:node:"));
         Some(Certificate {
+            node: node.map(plain),
             names,
             expires: body.validity.not_after.to_system_time(),
         })

@@ -9,11 +9,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use http_body_util::{BodyExt, Empty};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper::header::{self, HeaderValue};
-use hyper::{Request, Response};
+use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use lifeline_policy::{Keepalive, ProbeFailure, ServingCertificate};
 use tokio::net::TcpStream;
@@ -36,11 +36,13 @@ static PADDING: [u8; 1600] = [b'X'; 1600];
 /// The task that reads and writes a connection. It ends with its owner.
 type Driver = AbortOnDropHandle<()>;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiRequest {
     pub(crate) path: &'static str,
     /// Whether it must fill a whole packet.
     pub(crate) padded: bool,
+    /// What to post. Without it, the request is a GET.
+    pub(crate) json: Option<Bytes>,
 }
 
 impl ApiRequest {
@@ -48,6 +50,7 @@ impl ApiRequest {
         ApiRequest {
             path,
             padded: false,
+            json: None,
         }
     }
 }
@@ -79,7 +82,7 @@ pub(crate) struct Connection {
 
 /// What is in a cell is taken out while it is in use.
 enum Sender {
-    Http1(Cell<Option<http1::SendRequest<Empty<Bytes>>>>),
+    Http1(Cell<Option<http1::SendRequest<Full<Bytes>>>>),
     Http2(h2::client::SendRequest<Bytes>, Cell<Option<h2::PingPong>>),
 }
 
@@ -194,29 +197,31 @@ impl Connection {
 
     pub(crate) async fn send(&self, request: ApiRequest) -> Result<Response<Body>, RequestError> {
         let head = self
-            .head(request)
+            .head(&request)
             .map_err(|error| RequestError::Local(io::Error::other(error)))?;
         match &self.sender {
             Sender::Http1(idle) => {
                 let mut sender = idle.take().ok_or_else(broken)?;
                 sender.ready().await?;
-                let response = sender.send_request(head.map(|()| Empty::new())).await?;
+                let body = Full::new(request.json.unwrap_or_default());
+                let response = sender.send_request(head.map(|()| body)).await?;
                 idle.set(Some(sender));
                 Ok(response.map(Body::Http1))
             }
             Sender::Http2(sender, _) => {
-                let end_of_stream = true;
-                let (response, _) = sender
-                    .clone()
-                    .ready()
-                    .await?
-                    .send_request(head, end_of_stream)?;
+                let mut sender = sender.clone().ready().await?;
+                let (response, mut body) = sender.send_request(head, request.json.is_none())?;
+                if let Some(json) = request.json {
+                    let end_of_stream = true;
+                    body.send_data(json, end_of_stream)?;
+                }
                 Ok(response.await?.map(Body::Http2))
             }
         }
     }
 
-    fn head(&self, ApiRequest { path, padded }: ApiRequest) -> hyper::http::Result<Request<()>> {
+    fn head(&self, request: &ApiRequest) -> hyper::http::Result<Request<()>> {
+        let path = request.path;
         let mut head = match self.sender {
             Sender::Http1(_) => Request::get(path).header(header::HOST, self.backend.to_string()),
             Sender::Http2(..) => Request::get(format!("https://{}{path}", self.backend)),
@@ -225,7 +230,12 @@ impl Connection {
         if let Some(authorization) = &self.credentials.authorization {
             head = head.header(header::AUTHORIZATION, authorization);
         }
-        if padded {
+        if request.json.is_some() {
+            head = head
+                .method(Method::POST)
+                .header(header::CONTENT_TYPE, "application/json");
+        }
+        if request.padded {
             let mut padding = HeaderValue::from_maybe_shared(Bytes::from_static(&PADDING))?;
             // Or HPACK would send it once, and from then on only its index.
             padding.set_sensitive(true);

@@ -46,6 +46,8 @@ pub struct CredentialsStatus {
     pub verified: bool,
     pub identity: Identity,
     pub expires: Option<SystemTime>,
+    /// The Node that the client certificate is for.
+    pub node: Option<String>,
     /// Whether `problem` says only that the kubeconfig's exec plugin is not run.
     pub plugin_skipped: bool,
     pub problem: Option<Problem>,
@@ -188,7 +190,8 @@ impl Credentials {
             .certificate
             .as_ref()
             .and_then(|key| Certificate::parse(key.cert.first()?));
-        status.expires = leaf.map(|leaf| leaf.expires);
+        status.expires = leaf.as_ref().map(|leaf| leaf.expires);
+        status.node = leaf.and_then(|leaf| leaf.node);
         status.verified = !secrets.ca.is_empty();
         let expired = status.expires.is_some_and(|at| at <= SystemTime::now());
         if expired {

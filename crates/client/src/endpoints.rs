@@ -5,18 +5,23 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::select_ok;
 use serde::Deserialize;
 
 use crate::connection::ApiRequest;
 use crate::credentials::Credentials;
 use crate::error::RequestError;
 use crate::request::ApiClient;
-use lifeline_problem::Problem;
+use lifeline_problem::{OrProblem, Problem};
 
 const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io%2Fservice-name%3Dkubernetes";
 const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints/kubernetes";
 /// Enough for a new connection over a satellite link.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// With one master of three dead, all of them meet it once in 700 times.
+const TRIES_AT_THE_SERVICE: u32 = 6;
+const BETWEEN_TRIES: Duration = Duration::from_millis(500);
 
 /// An `EndpointSliceList` or an `Endpoints`, which are alike enough to share one shape.
 #[derive(Deserialize)]
@@ -83,6 +88,28 @@ pub struct EndpointsReader {
 }
 
 impl EndpointsReader {
+    /// Any one connection to the Service may lead to a dead master, so the next does not wait for it
+    /// to fail.
+    pub async fn read_from_service(
+        &self,
+        service: SocketAddr,
+        credentials: &Arc<Credentials>,
+    ) -> Result<Vec<SocketAddr>, Problem> {
+        let try_after = async |tries| {
+            tokio::time::sleep(BETWEEN_TRIES * tries).await;
+            match self.read(&ApiClient::new(service), credentials).await {
+                Err(EndpointsError::Request(error)) => Err(error),
+                answer => Ok(answer),
+            }
+        };
+        let tries = (0..TRIES_AT_THE_SERVICE).map(|tries| Box::pin(try_after(tries)));
+        let (answer, _) = select_ok(tries).await.or_problem(
+            format!("cannot ask the kubernetes Service at {service}"),
+            "check kube-proxy or the network plugin on this node, or set `upstream`",
+        )?;
+        Ok(answer?)
+    }
+
     /// kube-proxy's identity may list only the EndpointSlices, and a node's get only the Endpoints.
     pub async fn read(
         &self,

@@ -123,7 +123,7 @@ pub struct Kubeconfig {
     pub(crate) token: Option<Material>,
     pub(crate) uses_plugin: bool,
     /// `insecure-skip-tls-verify`.
-    pub(crate) insecure: bool,
+    pub insecure: bool,
 }
 
 pub(crate) enum Material {

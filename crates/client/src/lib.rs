@@ -8,6 +8,7 @@ mod connection;
 mod credentials;
 mod endpoints;
 mod error;
+pub mod events;
 pub mod forward_proxy;
 mod kubeconfig;
 pub mod names;

@@ -11,6 +11,7 @@ use lifeline_problem::plain;
 pub const READYZ: ApiRequest = ApiRequest {
     path: "/readyz?verbose",
     padded: true,
+    json: None,
 };
 /// With no `resourceVersion`, it goes to etcd every time. A node's identity may get it.
 pub const UNCACHED_READ: ApiRequest =
@@ -19,6 +20,7 @@ pub const UNCACHED_READ: ApiRequest =
 pub const HANDSHAKE: ApiRequest = ApiRequest {
     path: "/readyz?exclude=etcd&exclude=etcd-readiness",
     padded: true,
+    json: None,
 };
 /// Unlike `/readyz`, it is closed to anonymous callers.
 pub const SIGN_IN: ApiRequest = ApiRequest::get("/api");

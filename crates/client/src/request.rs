@@ -180,7 +180,7 @@ impl ApiClient {
         request: ApiRequest,
     ) -> Result<PendingReply, RequestError> {
         let send_on = async |connection: Rc<Connection>| {
-            let response = connection.send(request).await?;
+            let response = connection.send(request.clone()).await?;
             Ok(PendingReply {
                 response,
                 connection,

@@ -8,7 +8,9 @@ use serde::Deserialize;
 use crate::connection::ApiRequest;
 use crate::credentials::Credentials;
 use crate::endpoints::{EndpointsError, Port, TIMEOUT};
+use crate::names::Upstream;
 use crate::request::ApiClient;
+use crate::tls::SERVICE_NAME;
 use lifeline_problem::Problem;
 
 /// A list, since kube-proxy's identity may not `get`. RBAC can still limit it to this one name.
@@ -29,6 +31,19 @@ struct Spec {
     #[serde(rename = "clusterIP")]
     cluster_ip: IpAddr,
     ports: Vec<Port>,
+}
+
+/// The Service's address, if `server` is its name. The kubelet tells it to every container, and a
+/// pod that guards the Service cannot depend on the cluster's DNS.
+pub fn behind(server: &Upstream) -> Option<SocketAddr> {
+    if server.host() != SERVICE_NAME {
+        return None;
+    }
+    let variable = |name| std::env::var(name).ok();
+    Some(SocketAddr::new(
+        variable("KUBERNETES_SERVICE_HOST")?.parse().ok()?,
+        variable("KUBERNETES_SERVICE_PORT")?.parse().ok()?,
+    ))
 }
 
 pub async fn address(

@@ -18,6 +18,7 @@ mod expression;
 mod flows;
 mod forger;
 mod helper;
+mod hold;
 mod link;
 mod message;
 mod nudge;
@@ -35,6 +36,7 @@ mod worker;
 
 pub use cgroup::cgroups;
 pub use helper::{Helper, has_outdated_helper};
+pub use hold::Hold;
 pub use message::{
     Counts, Detour, DetourFault, Fault, Freed, HelperReply, HelperReport, LEASE, Order, PodCover,
     PodPath, Signature, Targets,

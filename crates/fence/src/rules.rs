@@ -16,7 +16,7 @@ pub(crate) const LEASE_SET: &CStr = c"lease";
 pub(crate) const RESET_CHAIN: &CStr = c"reset-flow";
 
 /// Before any rule of the host's can have changed the packet.
-const FIRST: i32 = i32::MIN;
+pub(crate) const FIRST: i32 = i32::MIN;
 /// After conntrack has found the flow, and before NAT changes the packet.
 const BEFORE_NAT: i32 = -140;
 /// The first chain to translate a flow wins, and kube-proxy's are at -100 and 100.
@@ -33,14 +33,14 @@ const PROTOCOL_TYPE: u32 = 12;
 const PORT_TYPE: u32 = 13;
 
 /// Offsets and flags of a TCP header.
-const SOURCE_PORT: u32 = 0;
-const DESTINATION_PORT: u32 = 2;
-const SEQUENCE: u32 = 4;
+pub(crate) const SOURCE_PORT: u32 = 0;
+pub(crate) const DESTINATION_PORT: u32 = 2;
+pub(crate) const SEQUENCE: u32 = 4;
 const ACKNOWLEDGEMENT: u32 = 8;
-const FLAGS: u32 = 13;
+pub(crate) const FLAGS: u32 = 13;
 const WINDOW: u32 = 14;
-const RST: u8 = 0x04;
-const ACK: u8 = 0x10;
+pub(crate) const RST: u8 = 0x04;
+pub(crate) const ACK: u8 = 0x10;
 
 /// Of `ct state` and of `ct status`.
 const ESTABLISHED: u32 = 1 << 1;
@@ -221,7 +221,7 @@ pub(crate) fn chains(own: Signature, lease_port: u16) -> Vec<Chain> {
 }
 
 /// `meta l4proto tcp`.
-fn is_tcp() -> Rule {
+pub(crate) fn is_tcp() -> Rule {
     vec![
         Expression::Meta(MetaKeys::L4Proto),
         Expression::Equals(vec![libc::IPPROTO_TCP as u8]),
@@ -245,7 +245,7 @@ fn tcp_field(offset: u32, length: u32, into: Register) -> Expression {
     }
 }
 
-fn tcp_has(offset: u32, value: &[u8]) -> Rule {
+pub(crate) fn tcp_has(offset: u32, value: &[u8]) -> Rule {
     vec![
         tcp_field(offset, value.len() as u32, Register::FIRST),
         Expression::Equals(value.into()),

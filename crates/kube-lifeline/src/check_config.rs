@@ -5,23 +5,18 @@ use std::net::{SocketAddr, TcpListener};
 use lifeline_node::port::{self, Holder, Program};
 use lifeline_problem::{Problem, plain};
 
-use crate::config::Flags;
+use crate::config::{Config, Flags};
 use crate::exit::Error;
 use crate::screen;
 
-pub(crate) async fn check(flags: &Flags) -> Result<(), Error> {
+pub(crate) async fn check(flags: &Flags, is_offline: bool) -> Result<(), Error> {
     let config = flags.load()?;
     for address in config.listen() {
         port::check_unclaimed(address, &config.host())?;
         check_can_listen(address)?;
     }
-    let upstreams = config.upstreams();
-    let resolver = config.resolver(config.listen()).read(&upstreams);
-    for upstream in &upstreams {
-        // No error, since DNS may be down just now.
-        if let Some(problem) = resolver.lookup(upstream).await.problem {
-            eprintln!("warning: {}", problem.about(upstream));
-        }
+    if !is_offline {
+        warn_of_names(&config).await;
     }
     let path = plain(&flags.path().to_string_lossy());
     screen::print(&if flags.path().exists() {
@@ -30,6 +25,17 @@ pub(crate) async fn check(flags: &Flags) -> Result<(), Error> {
         format!("There is no {path}, so the defaults hold.\n")
     });
     Ok(())
+}
+
+async fn warn_of_names(config: &Config) {
+    let upstreams = config.upstreams();
+    let resolver = config.resolver(config.listen()).read(&upstreams);
+    for upstream in &upstreams {
+        // No error, since DNS may be down just now.
+        if let Some(problem) = resolver.lookup(upstream).await.problem {
+            eprintln!("warning: {}", problem.about(upstream));
+        }
+    }
 }
 
 fn check_can_listen(address: SocketAddr) -> Result<(), Problem> {

@@ -34,8 +34,14 @@ pub(crate) enum Command {
     Doctor(DoctorArgs),
     /// Check that the proxy would take a config
     #[command(after_help = "Exit codes: 0 valid, 1 a port cannot be had, 2 not valid.")]
-    CheckConfig(Flags),
-    /// Put this node's kubelet behind the proxy, or bring an install up to date
+    CheckConfig {
+        /// Look up no name
+        #[arg(long)]
+        offline: bool,
+        #[command(flatten)]
+        flags: Flags,
+    },
+    /// Protect this node's kubelet and pods, or bring an install up to date
     #[command(after_help = "On success, the last line starts with `changed` or `unchanged`.")]
     Install(InstallArgs),
     /// Have the running proxy become the binary that is now at its path, with every connection kept

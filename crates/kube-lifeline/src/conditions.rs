@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
-use lifeline_node::Owner;
+use lifeline_node::{FoundClient, Owner};
 use lifeline_policy::Tenant;
 use lifeline_problem::Problem;
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,12 @@ pub(crate) struct Conditions {
     pub(crate) port: Option<Problem>,
     /// That the node's conntrack table is full.
     pub(crate) conntrack: Option<Problem>,
+    /// That the state folder is full or read-only.
+    pub(crate) state: Option<Problem>,
+    /// That the copies of the kubelet's files are no longer kept up to date.
+    pub(crate) mirror: Option<Problem>,
+    /// The clients that reach the masters through a load balancer, where nothing can free them.
+    pub(crate) behind_balancer: Vec<Unprotected>,
     /// `None` unless `install` has set this proxy up.
     pub(crate) coverage: Option<Coverage>,
     /// Whether the settings accept clients that nothing protects.
@@ -30,6 +36,11 @@ pub(crate) struct Conditions {
 }
 
 impl Conditions {
+    /// Whether a client that nothing protects is only worth a note.
+    pub(crate) fn accepts_unprotected(&self) -> bool {
+        self.allows_bypass || self.coverage.as_ref().is_some_and(|it| it.bypass_allowed)
+    }
+
     pub(crate) fn name_of(&self, tenant: Tenant) -> String {
         let owner = self.holders.get(&tenant);
         owner.map_or(tenant.to_string(), Owner::to_string)
@@ -79,17 +90,37 @@ pub(crate) const TURN_THE_FENCE_ON: &str =
 
 impl Coverage {
     pub(crate) fn bypass(&self) -> Option<Problem> {
-        let mut names: Vec<_> = self.unprotected.iter().map(Unprotected::name).collect();
-        names.dedup();
         let what = format!(
             "a dead master would hold {}, past the proxy",
-            a_few_of(&names)
+            Unprotected::names(&self.unprotected)
         );
-        (!names.is_empty()).then(|| Problem::new(what, TURN_THE_FENCE_ON))
+        (!self.unprotected.is_empty()).then(|| Problem::new(what, TURN_THE_FENCE_ON))
     }
 }
 
 impl Unprotected {
+    pub(crate) fn of(FoundClient { owner, remote }: &FoundClient) -> Unprotected {
+        Unprotected {
+            client: (owner.as_ref()).map_or("an unknown process".into(), |it| it.name.clone()),
+            pid: owner.as_ref().and_then(|owner| owner.pid),
+            address: *remote,
+        }
+    }
+
+    /// In words, if there are any.
+    pub(crate) fn behind_balancer(clients: &[Unprotected]) -> Option<String> {
+        let (balancer, names) = (clients.first()?.address, Unprotected::names(clients));
+        Some(format!(
+            "not protected, behind the load balancer {balancer}: {names}"
+        ))
+    }
+
+    fn names(clients: &[Unprotected]) -> String {
+        let mut names: Vec<_> = clients.iter().map(Unprotected::name).collect();
+        names.dedup();
+        a_few_of(&names)
+    }
+
     fn name(&self) -> String {
         match self.pid {
             Some(pid) => format!("{}[{pid}]", self.client),

@@ -12,18 +12,20 @@ use lifeline_client::names::{ResolverSettings, Upstream};
 use lifeline_client::{Kubeconfig, KubeconfigError};
 use lifeline_files::yaml::{self, YamlFault};
 use lifeline_files::{Host, MIRROR_VARIABLE};
-use lifeline_policy::{MAX_BACKENDS, Settings, Timings};
+use lifeline_policy::{MAX_BACKENDS, Settings, Switch, Timings};
 use lifeline_problem::Problem;
 use lifeline_proxy::Options;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-pub(crate) use self::values::{Address, LogFormat, Preference, Target};
+pub(crate) use self::values::{Address, Choice, LogFormat, Preference, Target};
 use self::values::{Count, Nameserver, OrOff, Span, one_or_many};
 use crate::exit::{Code, Error};
 
 pub(crate) const CONFIG_FILE: &str = "/etc/kube-lifeline/config.yaml";
 const ADMIN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7446);
+/// A pod is told the name of its Node by this.
+const NODE_VARIABLE: &str = "KUBE_LIFELINE_NODE";
 const MAX_CONNECTIONS: usize = 10_000;
 
 #[derive(Args, Clone, Default)]
@@ -60,20 +62,20 @@ pub(crate) struct Config {
     /// The first choice of backend: an IP address, local for this host's apiserver, or nearest
     #[arg(long, value_name = "IP")]
     pub(crate) prefer: Option<Preference>,
-    /// Also read the cluster's own list of apiservers
+    /// Also read the cluster's own list of apiservers [default: true, unless there is an upstream]
     #[arg(long, value_name = "BOOL", hide_possible_values = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub(crate) discover_endpoints: Option<bool>,
     /// Also free pods, and all else on the node that dials the masters; implies
-    /// --discover-endpoints
-    #[arg(long, value_name = "BOOL", hide_possible_values = true)]
+    /// --discover-endpoints. With auto, it is no fault where that cannot work
+    #[arg(long, value_name = "true|false|auto")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    pub(crate) fence: Option<bool>,
-    /// After install, stay healthy though clients other than the kubelet go past the proxy
+    pub(crate) fence: Option<Choice>,
+    /// Stay healthy though some clients are not protected
     #[arg(long, value_name = "BOOL", hide_possible_values = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub(crate) allow_bypass: Option<bool>,
-    /// The upstreams are load balancers
+    /// The upstreams are load balancers [default: the cluster's own list tells]
     #[arg(long, value_name = "BOOL", hide_possible_values = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub(crate) load_balancer: Option<bool>,
@@ -84,6 +86,10 @@ pub(crate) struct Config {
     #[arg(long, value_name = "BOOL", hide_possible_values = true)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub(crate) observe_only: Option<bool>,
+    /// Write an Event on the Node when clients have been moved [default: true]
+    #[arg(long, value_name = "BOOL", hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub(crate) events: Option<bool>,
     /// On SIGTERM, stop listening and drain connections within this time, such as 20s [default: 0]
     #[arg(long, value_name = "DURATION")]
     pub(crate) shutdown_delay: Option<Span<0, 3_600_000>>,
@@ -226,6 +232,7 @@ impl Config {
             load_balancer: self.load_balancer.or(under.load_balancer),
             rebalance: self.rebalance.or(under.rebalance),
             observe_only: self.observe_only.or(under.observe_only),
+            events: self.events.or(under.events),
             shutdown_delay: self.shutdown_delay.or(under.shutdown_delay),
             log_format: self.log_format.or(under.log_format),
             max_connections: self.max_connections.or(under.max_connections),
@@ -269,12 +276,27 @@ impl Config {
     }
 
     pub(crate) fn fence(&self) -> bool {
-        self.fence.unwrap_or_default()
+        self.fence_switch() != Switch::Off
     }
 
-    /// The fence must know the apiservers that the Service leads to.
+    pub(crate) fn fence_switch(&self) -> Switch {
+        self.fence.map(|choice| choice.0).unwrap_or_default()
+    }
+
+    /// The fence must know the apiservers that the Service leads to. Without an upstream, only the
+    /// list shows whether the kubeconfig's server is a load balancer or a single master.
     pub(crate) fn discovers_endpoints(&self) -> bool {
-        self.discover_endpoints.unwrap_or_default() || self.fence()
+        self.discover_endpoints.unwrap_or(self.upstream.is_empty()) || self.fence()
+    }
+
+    /// A proxy that only observes has promised to protect nobody.
+    pub(crate) fn allows_bypass(&self) -> bool {
+        self.allow_bypass == Some(true) || self.observe_only == Some(true)
+    }
+
+    pub(crate) fn state_folder(&self) -> Option<PathBuf> {
+        let from_systemd = || std::env::var_os("STATE_DIRECTORY").map(PathBuf::from);
+        self.state_dir.clone().or_else(from_systemd)
     }
 
     pub(crate) fn host(&self) -> Host {
@@ -303,22 +325,26 @@ impl Config {
             upstreams: Vec::new(),
             prefer: self.prefer.map(|preference| preference.0),
             discover_endpoints: self.discovers_endpoints(),
-            fence: self.fence(),
-            load_balancer: self.load_balancer.unwrap_or_default(),
+            service: None,
+            fence: self.fence_switch(),
+            load_balancer: self.load_balancer,
             rebalance: match self.rebalance {
                 Some(OrOff::On(span)) => Some(span.0),
                 Some(OrOff::Off) | None => None,
             },
             timings: self.timings.unwrap_or_default().over(Timings::default()),
         };
-        let from_systemd = || std::env::var_os("STATE_DIRECTORY").map(PathBuf::from);
         Options {
             upstreams: self.upstreams(),
             policy,
+            needs_endpoints: self.discover_endpoints == Some(true)
+                || self.fence_switch() == Switch::On,
+            announces: self.events.unwrap_or(true),
+            node: std::env::var(NODE_VARIABLE).ok(),
             kubeconfig: self.kubeconfig.clone(),
             listen,
             resolver: self.resolver(own),
-            state_dir: self.state_dir.clone().or_else(from_systemd),
+            state_dir: self.state_folder(),
             observe_only: self.observe_only.unwrap_or_default(),
             max_connections: self
                 .max_connections

@@ -37,6 +37,7 @@ pub(crate) async fn examine(args: &DoctorArgs) -> ExitCode {
         }
         masters::report(&exams, &mut findings);
     }
+    masters::report_missing(&setup, &mut findings);
     balancer::check(&setup, &resolved, &exams, &mut findings).await;
     kubelet::check(&setup, &exams, &mut findings).await;
     fence::check(&setup, &exams, &mut findings).await;

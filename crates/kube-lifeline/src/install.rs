@@ -6,9 +6,9 @@ mod settings;
 
 use std::net::SocketAddr;
 
-use lifeline_node::Kubelet;
-use lifeline_node::install::{self as steps, Plan, Record, Undo};
-use lifeline_node::port::LISTEN;
+use lifeline_fence::Fault;
+use lifeline_node::install::{self as steps, Plan, Record, Undo, WantedInstall};
+use lifeline_node::{Kubelet, fence};
 use lifeline_problem::Problem;
 
 use self::consent::{agreed, lock_node, say};
@@ -23,7 +23,7 @@ pub(crate) async fn install(args: &InstallArgs) -> Result<(), Error> {
     let kubelet = Kubelet::inspect();
     let wanted = settings::work_out(args, &kubelet).await?;
     let outcome = outcome(wanted.listen, wanted.route.is_some());
-    let is_fenced = wanted.fence;
+    let afterword = afterword(&wanted);
     let plan = Plan::new(wanted, &kubelet)?;
 
     let steps = plan.steps();
@@ -40,13 +40,31 @@ pub(crate) async fn install(args: &InstallArgs) -> Result<(), Error> {
         return Ok(());
     }
     plan.carry_out().await?;
-    say(if is_fenced {
-        "The fence frees kube-proxy and pods too, with no change to them."
-    } else {
-        "kube-proxy and pods still go direct. `kube-lifeline install --fence` protects them too."
-    });
+    afterword.iter().for_each(|line| say(line));
     say(&format!("changed: {outcome}"));
     Ok(())
+}
+
+fn afterword(wanted: &WantedInstall) -> Vec<String> {
+    let mut lines = vec![match wanted.fence.then(why_fence_cannot_work) {
+        None => "kube-proxy and pods still go direct. `kube-lifeline install --fence` protects them too.".into(),
+        Some(None) => "The fence is on too, for kube-proxy and pods. `kube-lifeline status` says what they get.".into(),
+        Some(Some(why)) => format!("note: the fence cannot work here, so only the kubelet is protected: {why}"),
+    }];
+    if wanted.displaces.is_some() {
+        lines.push(
+            "Set Kubespray's loadbalancer_apiserver_type to `none`, or its next run puts the old proxy back.".into(),
+        );
+    }
+    lines
+}
+
+fn why_fence_cannot_work() -> Option<Problem> {
+    match lifeline_fence::check(fence::OWN_PACKETS, fence::PODS) {
+        // A dry run needs no root.
+        Ok(()) | Err(Fault::NoCapability) => None,
+        Err(fault) => Some(fence::explain(fault)),
+    }
 }
 
 fn outcome(listen: SocketAddr, has_joined: bool) -> String {
@@ -57,40 +75,23 @@ fn outcome(listen: SocketAddr, has_joined: bool) -> String {
     }
 }
 
-pub(crate) fn uninstall(consent: &Consent) -> Result<(), Error> {
+pub(crate) async fn uninstall(consent: &Consent) -> Result<(), Error> {
     let _lock = lock_node(consent)?;
     let record = match Record::load()? {
         Some(record) => record,
-        None if steps::proxy_is_active() => {
-            check_kubelet_is_direct()?;
-            Record::of_nothing()
-        }
+        None if steps::proxy_is_active() || steps::proxy_is_enabled() => Record::of_nothing(),
         None => {
             say("Nothing is installed.");
             return Ok(());
         }
     };
-    let undo = Undo::prepare(record)?;
-    say("If kube-proxy or the CNI goes through the proxy, move it back first.");
+    // A typo in the config must not keep anyone from leaving.
+    let config = Flags::default().load().unwrap_or_default();
+    let undo = Undo::prepare(record, config.kubeconfig.as_deref(), &config.listen()).await?;
+    say("If you have pointed kube-proxy or the CNI at the proxy, move it back first.");
     if agreed(consent, &undo.steps())? {
-        undo.carry_out(say)?;
+        undo.carry_out(say).await?;
         say("Uninstalled.");
-    }
-    Ok(())
-}
-
-/// With no record there is no server to go back to, and stopping the proxy would strand the
-/// kubelet.
-fn check_kubelet_is_direct() -> Result<(), Error> {
-    let config = Flags::default().load()?;
-    let resolver = config.resolver([config.listen(), vec![LISTEN]].concat());
-    if let Ok(kubeconfig) = config.load_kubeconfig()
-        && resolver.is_the_proxy(&kubeconfig.server)
-    {
-        let path = kubeconfig.path.display();
-        let what = format!("{path} points at the proxy, and install did not do that");
-        let help = "set its server to the masters' name, restart the kubelet, and try again";
-        return Err(Problem::new(what, help).into());
     }
     Ok(())
 }

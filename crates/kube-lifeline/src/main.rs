@@ -15,6 +15,7 @@ mod manifest;
 mod metrics;
 mod mirror;
 mod pods_report;
+mod readiness;
 mod remedy;
 mod report;
 mod run;
@@ -58,11 +59,11 @@ async fn dispatch(command: Command) -> Result<ExitCode, Error> {
         Command::Status(args) => return status::show(&args).await,
         Command::Doctor(args) => return Ok(doctor::examine(&args).await),
         Command::Run(flags) => run::run(flags).await?,
-        Command::CheckConfig(flags) => check_config::check(&flags).await?,
+        Command::CheckConfig { offline, flags } => check_config::check(&flags, offline).await?,
         Command::Install(args) => install::install(&args).await?,
         Command::Upgrade(args) => upgrade::upgrade(&args).await?,
         Command::Trial(flags) => run::stand_trial(&flags)?,
-        Command::Uninstall(consent) => install::uninstall(&consent)?,
+        Command::Uninstall(consent) => install::uninstall(&consent).await?,
         Command::Manifest(args) => manifest::print(&args)?,
         Command::CheckPort { address } => {
             port::check_unclaimed(address, &Config::default().host())?

@@ -5,7 +5,7 @@ mod pod;
 
 use std::net::SocketAddr;
 
-use lifeline_client::names::{Upstream, is_here};
+use lifeline_client::names::Upstream;
 use lifeline_client::{Kubeconfig, USUAL_PATHS};
 use lifeline_node::port::{self, LISTEN_ELSEWHERE, UsualPort};
 use lifeline_policy::Prefer;
@@ -39,13 +39,8 @@ pub(crate) fn print(args: &ManifestArgs) -> Result<(), Problem> {
         let server = server_of(&kubeconfig, &config);
         let server =
             server.map_err(|problem| problem.with_help("name the masters with --upstream"))?;
-        // A master's kubeconfig names that master alone.
-        if server
-            .ip()
-            .is_some_and(|ip| is_here(SocketAddr::new(ip, server.port())))
-        {
-            config.discover_endpoints.get_or_insert(true);
-        }
+        // That server may be a load balancer, or one master alone.
+        config.discover_endpoints.get_or_insert(true);
         config.upstream.push(Target(server));
     }
     let path = Kubeconfig::locate(config.kubeconfig.as_deref(), &config.host());

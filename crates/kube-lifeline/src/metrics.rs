@@ -67,6 +67,11 @@ fn add_backends(page: &Page, status: &Status) -> Result<()> {
                 .set(time.as_secs_f64());
         }
     }
+    let help = "1 for a master that has died, and that nothing has replaced.";
+    let missing = page.gauges("master_missing", help, &["backend"])?;
+    for master in &status.missing {
+        missing.with_label_values(&[master.to_string()]).set(1.0);
+    }
     let usable = status.backends.iter().filter(|backend| backend.view.usable);
     let help = "Backends that new connections go to by choice.";
     page.gauge("backends_usable", help, usable.count() as f64)
@@ -77,7 +82,7 @@ fn add_sources(page: &Page, status: &Status) -> Result<()> {
     let ages = page.gauges("upstream_answer_age_seconds", help, &["upstream"])?;
     let help = "Lookups that gave no usable address.";
     let failures = page.counters("upstream_lookup_failures_total", help, &["upstream"])?;
-    for source in &status.sources {
+    for source in status.sources.iter().filter(|each| !each.is_forgone()) {
         let labels = [source.source.to_string()];
         let answered = source.history.answered.unwrap_or(status.started);
         ages.with_label_values(&labels)
@@ -90,7 +95,7 @@ fn add_sources(page: &Page, status: &Status) -> Result<()> {
 }
 
 fn add_fence(page: &Page, status: &Status, conditions: &Conditions) -> Result<()> {
-    let Some(fence) = &status.fence else {
+    let Some(fence) = status.fence.as_ref().filter(|fence| !fence.is_forgone()) else {
         return Ok(());
     };
     let help = "1 unless something keeps the fence from protecting pods.";
@@ -142,19 +147,25 @@ fn add_conditions(page: &Page, conditions: &Conditions) -> Result<()> {
     for (result, count) in [("done", done), ("refused", refused)] {
         upgrades.with_label_values(&[result]).inc_by(count as f64);
     }
-    let Some(coverage) = &conditions.coverage else {
-        return Ok(());
-    };
-    let help = "1 while the kubelet goes through the proxy, and will after its next start.";
-    let is_protected = coverage.kubelet_problem.is_none() && conditions.port.is_none();
-    page.gauge("kubelet_protected", help, is_protected)?;
+    let help = "1 unless the masters' addresses cannot be saved.";
+    page.gauge("state_writable", help, conditions.state.is_none())?;
+    let help = "1 unless the copies of the kubelet's files are no longer kept up to date.";
+    page.gauge("mirror_working", help, conditions.mirror.is_none())?;
+
+    let coverage = conditions.coverage.as_ref();
+    if let Some(coverage) = coverage {
+        let help = "1 while the kubelet goes through the proxy, and will after its next start.";
+        let is_protected = coverage.kubelet_problem.is_none() && conditions.port.is_none();
+        page.gauge("kubelet_protected", help, is_protected)?;
+    }
     let help = "1 for each program that reaches a master past both the relay and the fence.";
     let clients = page.gauges("client_unprotected", help, &["client"])?;
-    for each in &coverage.unprotected {
+    let unfenced = coverage.iter().flat_map(|coverage| &coverage.unprotected);
+    for each in unfenced.chain(&conditions.behind_balancer) {
         clients.with_label_values(&[&each.client]).set(1.0);
     }
     let help = "1 if the settings accept unprotected clients.";
-    page.gauge("bypass_allowed", help, coverage.bypass_allowed)
+    page.gauge("bypass_allowed", help, conditions.accepts_unprotected())
 }
 
 fn add_proxy(page: &Page, status: &Status) -> Result<()> {

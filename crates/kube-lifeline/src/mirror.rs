@@ -23,7 +23,9 @@ pub(crate) async fn keep(folder: PathBuf, flags: &Flags) -> Result<(), Problem> 
     let mut mirror = Mirror::new(folder, flags.path().into());
     let mut was_failing = false;
     loop {
-        let result = mirror.refresh(|| sources(flags));
+        let result = mirror
+            .refresh(|| sources(flags))
+            .and_then(|()| mirror.beat());
         if let Err(error) = &result
             && !was_failing
         {

@@ -9,13 +9,13 @@ use std::net::SocketAddr;
 
 use lifeline_client::names::Upstream;
 use lifeline_client::{CredentialsStatus, Identity};
-use lifeline_policy::Source;
+use lifeline_policy::{BackendKind, Source};
 use lifeline_problem::Problem;
 use lifeline_proxy::status::{BackendStatus, Entry, EntryKind, SourceStatus, Status};
 use serde::{Deserialize, Serialize};
 
 use self::fence::FenceReport;
-use crate::conditions::{Conditions, Coverage, Upgrades};
+use crate::conditions::{Conditions, Coverage, Unprotected, Upgrades};
 use crate::diagnosis::Diagnosis;
 use crate::unix_time::unix_seconds;
 
@@ -40,6 +40,8 @@ pub(crate) struct ProxyReport {
     pub(crate) queued_bytes: usize,
     pub(crate) handshakes_abandoned: bool,
     pub(crate) backends: Vec<BackendReport>,
+    pub(crate) missing: Vec<SocketAddr>,
+    pub(crate) behind_balancer: Vec<Unprotected>,
     pub(crate) upstreams: Vec<SourceReport>,
     pub(crate) credentials: CredentialsReport,
     /// `None` while it is off.
@@ -64,6 +66,8 @@ impl Report {
             queued_bytes: status.queued_bytes,
             handshakes_abandoned: status.handshakes_abandoned,
             backends: status.backends.iter().map(BackendReport::of).collect(),
+            missing: status.missing.clone(),
+            behind_balancer: conditions.behind_balancer.clone(),
             upstreams: status.sources.iter().map(SourceReport::of).collect(),
             credentials: CredentialsReport::of(&status.credentials),
             fence: status.fence.as_ref().map(FenceReport::of),
@@ -93,6 +97,8 @@ pub(crate) struct BackendReport {
     pub(crate) usable: bool,
     pub(crate) recovering: bool,
     pub(crate) home: bool,
+    #[serde(default)]
+    pub(crate) load_balancer: bool,
 }
 
 impl BackendReport {
@@ -111,6 +117,7 @@ impl BackendReport {
             usable: view.usable,
             recovering: view.recovering,
             home: backend.home,
+            load_balancer: view.kind == BackendKind::Balancer,
         }
     }
 }

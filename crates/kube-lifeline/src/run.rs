@@ -1,9 +1,11 @@
 //! `run`: starts the proxy, and answers signals and systemd.
 
+mod balancers;
 mod blocking;
 mod config_in_force;
 mod fence;
 mod handover;
+mod lasting;
 mod listeners;
 mod port_state;
 mod running;

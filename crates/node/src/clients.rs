@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use crate::fence::POD_USER;
 use crate::owner::Owner;
 use crate::{pods, sock_diag, sockets};
 
+pub const KUBELET: &str = "kubelet";
 /// Pods that have been found are looked at again each time, whatever that costs.
 const MOST_PODS_FOLLOWED: usize = 16;
 
@@ -35,32 +37,57 @@ pub struct ClientFinder {
 impl ClientFinder {
     /// Those in the host's network namespace, but for kube-lifeline itself.
     pub fn on_host(&mut self, servers: &BTreeSet<SocketAddr>) -> BTreeSet<FoundClient> {
-        let own_user = Some(rustix::process::geteuid()).filter(|user| !user.is_root());
+        let user = rustix::process::geteuid();
+        // Root's sockets can be anyone's.
+        let own_sockets = user.is_root().then(sockets::own_inodes);
         let mut sockets = BTreeSet::new();
         for port in BTreeSet::from_iter(servers.iter().map(SocketAddr::port)) {
             sock_diag::connected_to(port, |socket| {
-                let is_own = own_user.is_some_and(|user| user.as_raw() == socket.uid);
-                if servers.contains(&socket.remote) && !is_own {
+                let is_own = match &own_sockets {
+                    Some(inodes) => inodes.contains(&socket.inode.into()),
+                    None => socket.uid == user.as_raw(),
+                };
+                if servers.contains(&socket.remote) && !is_own && socket.uid != POD_USER {
                     sockets.insert((socket.cgroup, socket.remote));
                 }
             });
         }
 
+        self.learn_owners(sockets.iter().filter_map(|(cgroup, _)| *cgroup));
+        let clients = sockets.into_iter().map(|(cgroup, remote)| FoundClient {
+            owner: cgroup.and_then(|cgroup| self.owners[&cgroup].clone()),
+            remote,
+        });
+        clients.filter(|each| !each.is("kube-lifeline")).collect()
+    }
+
+    /// The connections that the kubelet and kube-proxy have opened, each with its own port.
+    ///
+    /// It reads every socket of the host's.
+    pub fn of_agents(&mut self) -> BTreeSet<(u16, SocketAddr)> {
+        let mut sockets = Vec::new();
+        sock_diag::outgoing(|socket| {
+            let ends = (socket.local_port, socket.remote);
+            sockets.extend(socket.cgroup.map(|cgroup| (cgroup, ends)));
+        });
+        self.learn_owners(sockets.iter().map(|(cgroup, _)| *cgroup));
+        let is_agent = |owner: &Owner| owner.is(KUBELET) || owner.is("kube-proxy");
+        sockets.retain(|(cgroup, _)| self.owners[cgroup].as_ref().is_some_and(is_agent));
+        sockets.into_iter().map(|(_, ends)| ends).collect()
+    }
+
+    /// Afterwards it knows the owners of just these.
+    fn learn_owners(&mut self, cgroups: impl Iterator<Item = u64>) {
         let mut known = std::mem::take(&mut self.owners);
         known.retain(|_, owner| owner.as_ref().is_none_or(is_still_there));
-        let mut owner_of = |cgroup| {
+        for cgroup in cgroups {
             let find = || {
                 known
                     .remove(&cgroup)
                     .unwrap_or_else(|| Owner::of_cgroup(cgroup))
             };
-            self.owners.entry(cgroup).or_insert_with(find).clone()
-        };
-        let clients = sockets.into_iter().map(|(cgroup, remote)| FoundClient {
-            owner: cgroup.and_then(&mut owner_of),
-            remote,
-        });
-        clients.filter(|each| !each.is("kube-lifeline")).collect()
+            self.owners.entry(cgroup).or_insert_with(find);
+        }
     }
 
     /// Those in other network namespaces, each under the name of its pod's first program.

@@ -10,6 +10,8 @@ use lifeline_problem::Problem;
 
 use crate::pods;
 
+/// Of the proxy in a pod with the fence. It is the next after the helper's.
+pub const POD_USER: u32 = 65522;
 pub const OWN_PACKETS: Signature = Signature {
     ttl: tcp::OWN_TTL,
     priority: tcp::OWN_PRIORITY,

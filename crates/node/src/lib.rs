@@ -15,10 +15,11 @@ pub mod port;
 mod proc;
 mod sock_diag;
 pub mod sockets;
+pub mod state;
 mod systemctl;
 
 pub use apiserver::{LocalApiserver, find_local};
-pub use clients::{ClientFinder, FoundClient};
+pub use clients::{ClientFinder, FoundClient, KUBELET};
 pub use kubelet::Kubelet;
 pub use owner::Owner;
 pub use sock_diag::{SocketOwner, owner_of, until_next_try};

@@ -5,11 +5,13 @@ use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use lifeline_client::names::HOST_FILES;
 use lifeline_client::{Kubeconfig, USUAL_PATHS};
 use lifeline_files::{Host, Stamps, file, place_in};
+
+use lifeline_problem::Problem;
 
 use crate::apiserver::{self, LocalApiserver};
 use crate::fact;
@@ -19,6 +21,10 @@ use crate::install::Record;
 pub const BETWEEN_CHECKS: Duration = Duration::from_millis(500);
 /// A container can take this long to start after the one before it.
 const LONGEST_START: Duration = Duration::from_secs(5);
+/// A file whose time the mirror sets whenever it has found its copies to be right.
+const HEARTBEAT: &str = "heartbeat";
+/// Longer than a restart of the mirror takes.
+const LONGEST_SILENCE: Duration = Duration::from_secs(6);
 /// That of a hosts file.
 const LARGEST: u64 = 16 << 20;
 const READABLE_BY_ALL: u32 = 0o004;
@@ -119,6 +125,11 @@ impl Mirror {
         Ok(())
     }
 
+    /// Shows the proxy that the copies are up to date.
+    pub fn beat(&self) -> io::Result<()> {
+        fs::File::create(self.folder.join(HEARTBEAT))?.set_modified(SystemTime::now())
+    }
+
     fn replace_copies(&mut self, contents: BTreeMap<PathBuf, Vec<u8>>) -> io::Result<()> {
         for gone in self
             .copies
@@ -154,6 +165,35 @@ fn is_public(path: &Path) -> bool {
     allows(&real, READABLE_BY_ALL)
         && !real.starts_with("/etc/kubernetes")
         && (real.ancestors().skip(1)).all(|folder| allows(folder, ENTERABLE_BY_ALL))
+}
+
+/// The mirror's last heartbeat, and when this process first saw it. Clocks may be set back.
+#[derive(Clone, Copy, Default)]
+pub struct Pulse(Option<(Option<SystemTime>, Instant)>);
+
+impl Pulse {
+    /// Fails if this process reads copies that nothing keeps up to date.
+    pub fn check(&mut self, host: &Host) -> Result<(), Problem> {
+        let Some(folder) = &host.mirror else {
+            return Ok(());
+        };
+        let beat = fs::metadata(folder.join(HEARTBEAT)).and_then(|file| file.modified());
+        let beat = beat.ok();
+        self.0.take_if(|(last, _)| *last != beat);
+        let (_, since) = self.0.get_or_insert((beat, Instant::now()));
+        if since.elapsed() < LONGEST_SILENCE {
+            return Ok(());
+        }
+        let is_in_pod = host.root != Path::new("/");
+        Err(Problem::new(
+            "the mirror has stopped, so the proxy would miss a new certificate of the kubelet's",
+            if is_in_pod {
+                "see the log of this pod's `mirror` container"
+            } else {
+                "run `systemctl restart kube-lifeline-mirror`"
+            },
+        ))
+    }
 }
 
 /// Gives the mirror a moment to fill, if this process reads one. The proxy can start without.

@@ -9,7 +9,7 @@ use lifeline_problem::Problem;
 use socket2::{Domain, Socket, Type};
 
 use crate::apiserver::LocalApiserver;
-use crate::sockets::{self, Process};
+use crate::sockets::{self, Process, TcpSocket};
 
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 pub const LISTEN: SocketAddr = SocketAddr::new(LOOPBACK, 6443);
@@ -36,10 +36,7 @@ pub enum Program {
 
 impl Holder {
     pub fn of(wanted: SocketAddr) -> Option<Holder> {
-        let mut listeners = sockets::tcp_sockets()
-            .into_iter()
-            .filter(|socket| socket.listening);
-        let socket = listeners.find(|socket| overlap(socket.local, wanted))?;
+        let socket = listener_on(wanted)?;
         let holders = sockets::processes()
             .filter(|process| process.first_held(std::slice::from_ref(&socket)).is_some());
         // systemd holds the socket too; the service behind it is the better name.
@@ -84,6 +81,15 @@ impl Holder {
             help,
         )
     }
+}
+
+fn listener_on(address: SocketAddr) -> Option<TcpSocket> {
+    let mut all = sockets::tcp_sockets().into_iter();
+    all.find(|socket| socket.listening && overlap(socket.local, address))
+}
+
+pub(crate) fn is_listened_on(address: SocketAddr) -> bool {
+    listener_on(address).is_some()
 }
 
 fn overlap(one: SocketAddr, other: SocketAddr) -> bool {

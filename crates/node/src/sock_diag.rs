@@ -2,6 +2,7 @@
 //!
 //! None of it blocks: the kernel has queued each answer by the time that it is asked for.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -14,12 +15,15 @@ use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
 
 const INET_DIAG_CGROUP_ID: u16 = 21;
+const ANY_PORT: u16 = 0;
 const NO_COOKIE: [u8; 8] = [0xff; 8];
 /// The kernel sizes its datagrams to the reader's buffer, down to this.
 const DATAGRAM: usize = 8 << 10;
 
 pub(crate) struct Connected {
+    pub(crate) local_port: u16,
     pub(crate) remote: SocketAddr,
+    pub(crate) inode: u32,
     pub(crate) uid: u32,
     pub(crate) cgroup: Option<u64>,
 }
@@ -69,13 +73,32 @@ fn find(from: SocketAddr, to: SocketAddr) -> Option<InetResponse> {
 }
 
 /// Visits each established socket whose other end has this port.
-pub(crate) fn connected_to(port: u16, mut visit: impl FnMut(Connected)) {
+pub(crate) fn connected_to(port: u16, visit: impl FnMut(Connected)) {
+    dump(StateFlags::ESTABLISHED, port, visit);
+}
+
+/// Visits each established socket that has not come from a listener.
+pub(crate) fn outgoing(mut visit: impl FnMut(Connected)) {
+    let mut listening = BTreeSet::new();
+    dump(StateFlags::LISTEN, ANY_PORT, |socket| {
+        listening.insert(socket.local_port);
+    });
+    dump(StateFlags::ESTABLISHED, ANY_PORT, |socket| {
+        if !listening.contains(&socket.local_port) {
+            visit(socket);
+        }
+    });
+}
+
+fn dump(states: StateFlags, port: u16, mut visit: impl FnMut(Connected)) {
     for mut id in [SocketId::new_v4(), SocketId::new_v6()] {
         id.destination_port = port;
-        ask(id, StateFlags::ESTABLISHED, NLM_F_DUMP, |socket| {
+        ask(id, states.clone(), NLM_F_DUMP, |socket| {
             let id = &socket.header.socket_id;
             visit(Connected {
+                local_port: id.source_port,
                 remote: (id.destination_address.to_canonical(), id.destination_port).into(),
+                inode: socket.header.inode,
                 uid: socket.header.uid,
                 cgroup: cgroup(socket),
             });

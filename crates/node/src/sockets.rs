@@ -1,11 +1,12 @@
 //! This host's TCP sockets, and the processes that hold them.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::SocketAddr;
 
 use lifeline_problem::plain;
 use procfs::net::TcpState;
-use procfs::process::FDTarget;
+use procfs::process::{FDInfo, FDTarget};
 
 pub struct TcpSocket {
     pub local: SocketAddr,
@@ -51,6 +52,21 @@ pub(crate) fn tcp_sockets_beside(pid: i32) -> Vec<TcpSocket> {
             listening: entry.state == TcpState::Listen,
             inode: entry.inode,
         })
+        .collect()
+}
+
+/// Of this process's sockets.
+pub(crate) fn own_inodes() -> BTreeSet<u64> {
+    let descriptors = procfs::process::Process::myself().and_then(|own| own.fd());
+    let inode = |descriptor: FDInfo| match descriptor.target {
+        FDTarget::Socket(inode) => Some(inode),
+        _ => None,
+    };
+    descriptors
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(inode)
         .collect()
 }
 

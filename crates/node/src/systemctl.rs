@@ -1,4 +1,4 @@
-//! Runs `systemctl`.
+//! Runs `systemctl`, and systemd's other programs.
 
 use std::process::{Command, Stdio};
 
@@ -7,7 +7,7 @@ use lifeline_problem::{OrProblem, Problem};
 pub(crate) const KUBELET: &str = "kubelet.service";
 
 pub(crate) fn systemctl(args: &[&str]) -> Result<(), Problem> {
-    output(args).map(drop)
+    run("systemctl", args).map(drop)
 }
 
 pub(crate) fn is_active(unit: &str) -> bool {
@@ -15,12 +15,12 @@ pub(crate) fn is_active(unit: &str) -> bool {
 }
 
 pub(crate) fn property(unit: &str, name: &str) -> Option<String> {
-    output(&["show", "--value", "--property", name, unit]).ok()
+    run("systemctl", &["show", "--value", "--property", name, unit]).ok()
 }
 
-fn output(args: &[&str]) -> Result<String, Problem> {
-    let what = format!("`systemctl {}` failed", args.join(" "));
-    let output = Command::new("systemctl")
+pub(crate) fn run(program: &str, args: &[&str]) -> Result<String, Problem> {
+    let what = format!("`{program} {}` failed", args.join(" "));
+    let output = Command::new(program)
         .args(args)
         .stdin(Stdio::null())
         .output();
@@ -33,7 +33,9 @@ fn output(args: &[&str]) -> Result<String, Problem> {
     }
     let stderr = String::from_utf8_lossy(&output.stderr);
     let help = match args {
-        [_verb, .., unit] => format!("see `journalctl -u {unit}`"),
+        [_verb, .., unit] if unit.ends_with(".service") || unit.ends_with(".socket") => {
+            format!("see `journalctl -u {unit}`")
+        }
         _ => "see `journalctl`".into(),
     };
     Err(Problem::new(stderr.lines().next().unwrap_or_default(), help).about(what))

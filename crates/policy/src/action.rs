@@ -13,7 +13,7 @@ use crate::verdict::{Cause, Evidence, Verdict};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    /// Answer with `Event::Resolved`. `via` is the backend to ask for the cluster's own list.
+    /// Answer with `Event::Resolved`. `via` is where to ask for the cluster's own list.
     Lookup {
         source: Source,
         via: Option<SocketAddr>,
@@ -44,6 +44,11 @@ pub enum Action {
     Fence(FenceOrders),
     /// These are the addresses to try first at the next start.
     Save(Vec<SocketAddr>),
+    /// Write an Event about this node.
+    Announce {
+        via: SocketAddr,
+        moved: Vec<Moved>,
+    },
     Note(Note),
 }
 
@@ -65,6 +70,17 @@ pub enum Manner {
     Reset,
     /// Cut at a quiet moment.
     Drained,
+}
+
+/// The clients that have been moved off one backend.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Moved {
+    pub backend: SocketAddr,
+    /// The first.
+    pub cause: Cause,
+    pub connections: usize,
+    /// Pods, and the host itself, whose flows the fence has reset.
+    pub freed: usize,
 }
 
 /// All that the fence is to do. While all is well, that is nothing.

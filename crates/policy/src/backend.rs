@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::assess::Assessment;
 use crate::failure::ConnectFailure;
-use crate::membership::Member;
+use crate::membership::{BackendKind, Member};
 use crate::observations::Observations;
 use crate::routes::{Route, Tier};
 use crate::rules::Rule;
@@ -31,6 +31,7 @@ pub(crate) struct Backend<'a> {
     pub(crate) is_near: bool,
     /// Whether a client has just failed here, and the handshake that settles it is on its way.
     pub(crate) has_failed_a_client: bool,
+    pub(crate) excuse: Option<Excuse>,
 }
 
 /// Of the clients that reach a backend past the relay.
@@ -42,10 +43,20 @@ pub(crate) enum BehindFence {
     Rejected,
 }
 
+/// Why its failure is no master's fault.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Excuse {
+    /// This node reaches the masters only by way of a load balancer, or at other addresses.
+    OutOfReach,
+    /// The config gives this address, and the cluster has another master in its place.
+    Replaced,
+}
+
 /// One backend, for display.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BackendView {
     pub address: SocketAddr,
+    pub kind: BackendKind,
     pub verdict: Verdict,
     pub evidence: Evidence,
     pub usable: bool,
@@ -67,10 +78,6 @@ impl Backend<'_> {
     /// Whether it is taken to have clients that the fence could free.
     pub(crate) fn has_pods(&self) -> bool {
         self.behind_fence == Some(BehindFence::Watched)
-    }
-
-    pub(crate) fn is_endpoint(&self) -> bool {
-        self.member.sources.contains(&Source::Endpoints)
     }
 
     pub(crate) fn is_retired(&self) -> bool {
@@ -99,6 +106,11 @@ impl Backend<'_> {
         matches!(self.assessment.evidence, Evidence::NewConnections(_))
     }
 
+    /// Whether this node can get no connection to it.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        self.seen.kernel.outage.is_some() || self.seen.new_connections.failure.is_some()
+    }
+
     /// Whether the kept connection is served, whatever becomes of new ones.
     pub(crate) fn serves_open_connections(&self) -> bool {
         self.works() || (self.fails_new_connections() && self.seen.trouble_since.is_none())
@@ -118,8 +130,8 @@ impl Backend<'_> {
         self.works() && self.seen.has_clean_record(now) && self.seen.readyz.last_pass.is_some()
     }
 
-    /// The verdict to show and to route by, in which discovery has its part.
-    pub(crate) fn verdict_and_evidence(&self) -> (Verdict, &Evidence) {
+    /// The verdict to route by, in which discovery has its part.
+    fn verdict_and_evidence(&self) -> (Verdict, &Evidence) {
         if self.is_retired() && !self.has_fault() {
             (Verdict::Retired, &Evidence::OutOfDiscovery)
         } else {
@@ -127,11 +139,22 @@ impl Backend<'_> {
         }
     }
 
+    /// The verdict to show, which blames no master that has an excuse.
+    pub(crate) fn shown(&self) -> (Verdict, &Evidence) {
+        match self.excuse {
+            Some(Excuse::OutOfReach) => (Verdict::Unroutable, &Evidence::OutOfReach),
+            Some(Excuse::Replaced) => (Verdict::Retired, &Evidence::Replaced),
+            None => self.verdict_and_evidence(),
+        }
+    }
+
     pub(crate) fn route(&self, settings: &Settings, deadlines: &mut Deadlines) -> Route {
         let (verdict, evidence) = self.verdict_and_evidence();
         let tier = match Rule::of(verdict, evidence).tier {
             Tier::Steady if self.probation_ends.is_some() => Tier::Recovering,
-            Tier::Steady if self.member.balancer && settings.discover_endpoints => Tier::Standby,
+            Tier::Steady if self.member.is_balancer() && settings.discover_endpoints => {
+                Tier::Standby
+            }
             tier => tier,
         };
         let is_down = match self.seen.new_connections.failure {
@@ -148,9 +171,10 @@ impl Backend<'_> {
     }
 
     pub(crate) fn view(&self) -> BackendView {
-        let (verdict, evidence) = self.verdict_and_evidence();
+        let (verdict, evidence) = self.shown();
         BackendView {
             address: self.address(),
+            kind: self.member.kind,
             verdict,
             evidence: evidence.clone(),
             usable: self.is_usable(),

@@ -32,6 +32,8 @@ pub enum Event {
     /// The first write to the backend since the pool last asked to hear of one.
     Wrote(ConnectionId),
     Closed(ConnectionId),
+    /// The fence has reset the flows of one client of this backend.
+    Freed(SocketAddr),
     /// The fence's orders were not renewed in time, and have stopped matching.
     FenceLapsed,
     /// The proxy takes no more clients, and will exit after this long.

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::backend::Backend;
+use crate::membership::BackendKind;
 use crate::routes::Tier;
 use crate::rules::{EvictionRule, Pace, Rule, WitnessRule};
 use crate::settings::{Settings, Timings};
@@ -136,7 +137,7 @@ impl Evictions {
         self.limit.carried_out(backend, eviction, now);
     }
 
-    /// A move that no fault calls for: back to the preferred backend, or back home.
+    /// A move that no fault calls for: to the preferred backend, past a load balancer, or back home.
     fn by_preference(
         &self,
         backend: &Backend<'_>,
@@ -149,7 +150,10 @@ impl Evictions {
         if backend.fails_new_connections() {
             return None;
         }
-        let (cause, span) = if home.is_preferred() && !backend.is_preferred() {
+        // Behind a load balancer, nothing could free a client from a master that freezes.
+        let skips_balancer =
+            backend.member.is_balancer() && home.member.kind == BackendKind::Master;
+        let (cause, span) = if (home.is_preferred() || skips_balancer) && !backend.is_preferred() {
             let steady = home.is_settled() && home.is_trusted(now);
             steady.then_some((Cause::Preferred, settings.timings.drain))?
         } else {
@@ -260,8 +264,9 @@ impl EvictionLimit {
 /// The rule by which this backend's connections must move, if they must.
 fn grounds(backend: &Backend<'_>) -> Option<EvictionRule> {
     // Any probe but a SYN may have met another apiserver than the clients did.
-    let is_about_clients =
-        |rule: &EvictionRule| !backend.member.balancer || rule.witness == WitnessRule::AcceptsSyns;
+    let is_about_clients = |rule: &EvictionRule| {
+        !backend.member.is_balancer() || rule.witness == WitnessRule::AcceptsSyns
+    };
     match backend.rule().relay {
         Some(rule) if is_about_clients(&rule) => Some(rule),
         _ if backend.is_retired() => Rule::of(Verdict::Retired, &Evidence::OutOfDiscovery).relay,
@@ -272,7 +277,7 @@ fn grounds(backend: &Backend<'_>) -> Option<EvictionRule> {
 /// Whether the backend has clients that its trouble, or what that may turn into, would move.
 pub(crate) fn needs_witness(backend: &Backend<'_>) -> bool {
     let rule = backend.rule();
-    if backend.member.balancer {
+    if backend.member.is_balancer() {
         false
     } else if rule.relay.is_some() {
         let may_lose_pods = rule.for_pods().is_some() && !has_slow_etcd(backend);

@@ -3,7 +3,6 @@
 //! A pod can connect at any moment, so every apiserver that is listed is taken to have some, until
 //! they are rejected. That gets each one probed and witnessed like one with relayed clients.
 
-mod apiservers;
 mod detour;
 
 use std::collections::BTreeMap;
@@ -12,21 +11,21 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use self::apiservers::Apiservers;
 use self::detour::{Detours, answers};
 use crate::action::{FenceOrders, Rejection};
-use crate::backend::{Backend, BehindFence};
+use crate::backend::{Backend, BehindFence, Excuse};
 use crate::evictions::{Case, Eviction, EvictionLimit};
 use crate::gauges::Gauges;
+use crate::membership::BackendKind;
 use crate::rules::{EvictionRule, Pace, Pods};
-use crate::settings::Settings;
+use crate::settings::{Settings, Switch};
 use crate::time::{Deadlines, Time, jitter, ms, secs};
 use crate::verdict::Verdict;
 
 /// By then a rejected backend's idle clients have had their nudges.
 const NUDGES_TAKE: Duration = secs(5);
-/// A retired backend has had no new client for much longer than this.
-const RECOUNT_RETIRED: Duration = secs(10);
+/// An unlisted backend has had no new client for much longer than this.
+const RECOUNT_UNLISTED: Duration = secs(10);
 /// Long enough for a backend that has recovered to answer a probe.
 const AFTER_A_LAPSE: Duration = ms(1500);
 
@@ -45,7 +44,6 @@ enum Stage {
 
 #[derive(Debug, Default)]
 pub(crate) struct FencePolicy {
-    apiservers: Apiservers,
     detours: Detours,
     stages: BTreeMap<SocketAddr, Stage>,
     /// Pods have their own, or a pause that moved only the relay would hold them on a dead master.
@@ -76,7 +74,7 @@ impl FencePolicy {
         deadlines: &mut Deadlines,
         rng: &mut Rng,
     ) -> Review {
-        let apiservers = self.apiservers.among(survey.backends, survey.settings);
+        let apiservers = apiservers(survey);
         self.detours.observe(&apiservers, survey.now);
 
         let mut review = Review::default();
@@ -197,7 +195,7 @@ impl FencePolicy {
         orders: &mut FenceOrders,
     ) {
         let mut endpoints = apiservers.to_vec();
-        endpoints.retain(|backend| backend.is_endpoint());
+        endpoints.retain(|backend| backend.member.is_endpoint());
         for backend in apiservers {
             let address = backend.address();
             let Some(&Stage::Rejected { since, .. }) = self.stages.get(&address) else {
@@ -207,7 +205,7 @@ impl FencePolicy {
             // count from before the rejection may have missed its clients.
             let has_flows = || survey.gauges.has_flows(address, survey.now - since);
             // Where the cluster's list cannot be read, any backend may be on it.
-            if backend.is_endpoint()
+            if backend.member.is_endpoint()
                 || endpoints.is_empty()
                 || (!deadlines.has_come(since + NUDGES_TAKE) && has_flows())
             {
@@ -239,7 +237,6 @@ impl FencePolicy {
     pub(crate) fn resume(&mut self, orders: &FenceOrders, recovering: &[SocketAddr], now: Time) {
         self.detours.resume(orders.detour, recovering);
         for &rejection in &orders.rejected {
-            self.apiservers.confirm(rejection.backend);
             let stage = Stage::Rejected {
                 rejection,
                 since: now,
@@ -257,11 +254,27 @@ impl FencePolicy {
     }
 }
 
+/// The backends that may be rejected, which a load balancer never is.
+fn apiservers<'a>(survey: &Survey<'a>) -> Vec<&'a Backend<'a>> {
+    let (backends, settings) = (survey.backends.iter(), survey.settings);
+    // Where the cluster's list cannot be read, the operator's word is all that there is to go by.
+    let is_vouched_for = settings.fence == Switch::On || settings.load_balancer == Some(false);
+    let goes_by_settings = is_vouched_for && !backends.clone().any(|it| it.member.is_endpoint());
+    let is_apiserver = |backend: &&Backend<'_>| match backend.member.kind {
+        BackendKind::Master => true,
+        BackendKind::Unknown => goes_by_settings,
+        BackendKind::Balancer => false,
+    };
+    backends.filter(is_apiserver).collect()
+}
+
 fn may_have_pods(backend: &Backend<'_>, survey: &Survey<'_>) -> bool {
-    if backend.assessment.verdict == Verdict::Unroutable {
+    if backend.assessment.verdict == Verdict::Unroutable
+        || backend.excuse == Some(Excuse::OutOfReach)
+    {
         return false;
     }
-    !backend.is_retired() || survey.gauges.has_flows(backend.address(), RECOUNT_RETIRED)
+    !backend.member.is_unlisted() || survey.gauges.has_flows(backend.address(), RECOUNT_UNLISTED)
 }
 
 /// Whether the fault has gone on for so long that a pod is better off cut than waiting.

@@ -8,6 +8,7 @@
 //! `verdict`, find it in `assess`, and give it a row in `rules`.
 
 mod action;
+mod announcements;
 mod assess;
 mod backend;
 mod budget;
@@ -15,6 +16,7 @@ mod client;
 mod connections;
 mod event;
 mod evictions;
+mod excuses;
 mod failure;
 mod fence;
 mod gauges;
@@ -30,6 +32,7 @@ mod probe;
 mod reachability;
 mod recorder;
 mod retention;
+mod roster;
 mod round_trip;
 mod routes;
 mod rules;
@@ -40,7 +43,7 @@ mod time;
 mod verdict;
 mod witness;
 
-pub use action::{Action, Cut, FenceOrders, Manner, Note, Rejection};
+pub use action::{Action, Cut, FenceOrders, Manner, Moved, Note, Rejection};
 pub use backend::BackendView;
 pub use client::{
     Dial, DialStep, Greeting, GreetingStep, Hello, MOST_QUEUED, Queue, Shares, Tenant,
@@ -49,10 +52,11 @@ pub use client::{
 pub use event::{ConnectionId, Event, HandshakeEnd, ProbeCredentials};
 pub use failure::{CertificateFault, Check, ConnectFailure, ProbeFailure};
 pub use gauges::{Gauges, Outstanding, Protocol, ServingCertificate, SocketState};
+pub use membership::BackendKind;
 pub use pool::{Known, Pool};
 pub use probe::{Outcome, Probe, SynOutcome};
 pub use routes::{Route, Routes};
-pub use settings::{Keepalive, MAX_BACKENDS, Prefer, Settings, Timings};
+pub use settings::{Keepalive, MAX_BACKENDS, Prefer, Settings, Switch, Timings};
 pub use source::{Answer, Source, is_placeholder};
 pub use time::Time;
 pub use verdict::{Cause, Evidence, Verdict};

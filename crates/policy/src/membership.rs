@@ -1,5 +1,6 @@
 //! Who is listed, and by which source.
 
+mod kinds;
 mod listing;
 
 use std::cmp::Reverse;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+pub use self::kinds::BackendKind;
 use self::listing::Listing;
 pub(crate) use self::listing::Need;
 use crate::action::{Action, Agenda, Note};
@@ -23,13 +25,15 @@ pub(crate) struct Member {
     pub(crate) address: SocketAddr,
     rank: u64,
     pub(crate) sources: Vec<Source>,
-    /// Since when no source has listed it.
+    /// Since when the relay has had to leave it: no source lists it, or it has left its name.
     pub(crate) retired_at: Option<Time>,
+    /// The last upstream that listed it.
+    last_name: Option<Source>,
     pub(crate) preferred: bool,
-    /// Its probes and its clients may meet different apiservers.
-    pub(crate) balancer: bool,
+    pub(crate) kind: BackendKind,
+    was_endpoint: bool,
     /// Whether an upstream has listed it while `load-balancer` was set.
-    was_upstream: bool,
+    was_declared: bool,
 }
 
 impl Member {
@@ -39,29 +43,54 @@ impl Member {
             rank,
             sources,
             retired_at: None,
+            last_name: None,
             preferred: false,
-            balancer: false,
-            was_upstream: false,
+            kind: BackendKind::Unknown,
+            was_endpoint: false,
+            was_declared: false,
         }
     }
 
-    fn apply(&mut self, settings: &Settings) {
-        let local = self.sources.contains(&Source::Local);
+    /// The upstreams that list it.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &Source> {
+        self.sources.iter().filter(|source| source.is_upstream())
+    }
+
+    pub(crate) fn is_endpoint(&self) -> bool {
+        self.sources.contains(&Source::Endpoints)
+    }
+
+    pub(crate) fn is_unlisted(&self) -> bool {
+        self.sources.is_empty()
+    }
+
+    pub(crate) fn is_balancer(&self) -> bool {
+        self.kind == BackendKind::Balancer
+    }
+
+    fn is_local(&self) -> bool {
+        self.sources.contains(&Source::Local)
+    }
+
+    /// Masters may advertise their load balancer, which only the operator can know.
+    fn is_proven_master(&self) -> bool {
+        self.is_local() || (self.was_endpoint && !self.was_declared)
+    }
+
+    fn apply(&mut self, settings: &Settings, masters_names: &[Source], now: Time) {
         self.preferred = match settings.prefer {
             Some(Prefer::Address(ip)) => self.address.ip() == ip,
-            Some(Prefer::Local) => local,
+            Some(Prefer::Local) => self.is_local(),
             Some(Prefer::Nearest) | None => false,
         };
-        // A retired one has no sources left to tell by, so it stays what it was.
-        if self.retired_at.is_none() {
-            // Masters may advertise their load balancer, so the cluster's list shows an apiserver
-            // only at an address that no upstream has given.
-            let is_upstream = self.sources.iter().any(Source::is_upstream);
-            self.was_upstream = settings.load_balancer && (self.was_upstream || is_upstream);
-            let is_listed = self.sources.contains(&Source::Endpoints);
-            let is_apiserver = local || (is_listed && !self.was_upstream);
-            self.balancer = settings.load_balancer && !is_apiserver;
-        }
+        let name = self.names().next().cloned();
+        // An operator takes a master out of its name to drain it, and the cluster lists it still.
+        let has_left_its_name = name.is_none()
+            && !self.is_local()
+            && (self.last_name.as_ref()).is_some_and(|last| masters_names.contains(last));
+        self.last_name = name.or(self.last_name.take());
+        self.retired_at =
+            (self.is_unlisted() || has_left_its_name).then(|| self.retired_at.unwrap_or(now));
     }
 }
 
@@ -128,6 +157,15 @@ impl Membership {
         }
     }
 
+    /// The binary before this one knew the member for a master. `left` is a name that it had left.
+    pub(crate) fn resume_master(&mut self, address: SocketAddr, left: Option<Source>, now: Time) {
+        for member in (self.members.iter_mut()).filter(|member| member.address == address) {
+            member.was_endpoint = true;
+            member.last_name = member.last_name.take().or(left.clone());
+        }
+        self.review_due = Some(now);
+    }
+
     fn drop_saved(&mut self) {
         self.listings
             .retain(|listing| listing.source != Source::Saved);
@@ -154,9 +192,11 @@ impl Membership {
             Source::Endpoints => listing.answered || listing.failures > 3,
             Source::Local | Source::Saved => true,
         };
-        if self.live().any(|listing| listing.source.is_upstream())
-            && self.live().all(has_had_its_say)
-        {
+        let can_find_masters = |listing: &Listing| {
+            listing.source.is_upstream()
+                || (listing.source == Source::Endpoints && listing.answered)
+        };
+        if self.live().any(can_find_masters) && self.live().all(has_had_its_say) {
             self.drop_saved();
         }
         self.review_due = Some(now);
@@ -177,13 +217,19 @@ impl Membership {
         self.live().find(|listing| listing.source == *source)?.due
     }
 
-    /// Starts the lookups that are due. The cluster's own list is read from one that `is_good`.
+    /// Starts the lookups that are due. The cluster's own list is read from one that `is_good`, or
+    /// else from `service`, once the upstreams have been tried.
     pub(crate) fn send_lookups(
         &mut self,
         is_good: impl Fn(SocketAddr) -> bool,
+        service: Option<SocketAddr>,
         now: Time,
         agenda: &mut Agenda,
     ) {
+        let is_untried = |listing: &Listing| {
+            listing.source.is_upstream() && !listing.answered && listing.failures == 0
+        };
+        let service = service.filter(|_| !self.live().any(is_untried));
         for listing in &mut self.listings {
             let Some(due) = listing.due else { continue };
             if due > now {
@@ -194,6 +240,9 @@ impl Membership {
             if listing.source == Source::Endpoints {
                 let mut good: Vec<_> = self.members.iter().map(|member| member.address).collect();
                 good.retain(|&address| is_good(address));
+                if good.is_empty() {
+                    good.extend(service);
+                }
                 // No timer is needed: the event that makes a backend good brings another pass.
                 if good.is_empty() {
                     continue;
@@ -215,6 +264,7 @@ impl Membership {
         &mut self,
         settings: &Settings,
         is_idle: impl Fn(SocketAddr) -> bool,
+        works: impl Fn(SocketAddr) -> bool,
         now: Time,
     ) -> Vec<Note> {
         let mut notes = Vec::new();
@@ -224,11 +274,6 @@ impl Membership {
         let mut listed = self.listed(settings.timings.retire_after, now);
         for member in &mut self.members {
             member.sources = listed.remove(&member.address).unwrap_or_default();
-            if member.sources.is_empty() {
-                member.retired_at.get_or_insert(now);
-            } else {
-                member.retired_at = None;
-            }
         }
 
         let mut overflowing = false;
@@ -253,8 +298,10 @@ impl Membership {
         }
         self.overflowing = overflowing;
 
+        kinds::assign(&mut self.members, settings, works);
+        let masters_names = kinds::masters_names(&self.members);
         for member in &mut self.members {
-            member.apply(settings);
+            member.apply(settings, &masters_names, now);
         }
         notes
     }
@@ -328,7 +375,7 @@ mod tests {
             now,
             &mut Rng::with_seed(1),
         );
-        membership.review(&Settings::default(), |_| true, now)
+        membership.review(&Settings::default(), |_| true, |_| true, now)
     }
 
     fn retired(membership: &Membership) -> Vec<SocketAddr> {

@@ -92,7 +92,7 @@ impl Monitor {
             let inputs = Inputs {
                 own: seen,
                 all: &all,
-                is_balancer: member.balancer,
+                is_balancer: member.is_balancer(),
                 credentials: &self.credentials,
                 timings: &self.timings,
                 now,
@@ -106,6 +106,7 @@ impl Monitor {
                 behind_fence: connections.behind_fence(member.address),
                 is_near: self.prefers_nearest && self.nearness.is_near(member.address),
                 has_failed_a_client: monitored.schedule.checks_a_failure(seen),
+                excuse: None,
             }
         };
         members.iter().map(backend).collect()

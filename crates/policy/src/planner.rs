@@ -54,7 +54,7 @@ pub(crate) fn timeout(probe: Probe, backend: &Backend<'_>) -> Duration {
     let seen = backend.seen;
     let base = match probe {
         // A load balancer gets no EOF probes, so only this replaces a kept connection that is stuck.
-        Probe::Ping if !backend.member.balancer => PING_TIMEOUT,
+        Probe::Ping if !backend.member.is_balancer() => PING_TIMEOUT,
         // Each timeout can cost the backend a new TLS handshake, and a fleet's worth of those every
         // 6 s would keep an overloaded apiserver overloaded.
         Probe::Ping | Probe::Readyz => {
@@ -208,7 +208,8 @@ impl Planner<'_> {
     /// When the backend began to give a status that may be its fault alone.
     fn denied_since(&self, backend: &Backend<'_>) -> Option<Time> {
         let run = backend.seen.readyz.status?;
-        let counts = !backend.member.balancer && counts_against_one(run.status, self.credentials);
+        let counts =
+            !backend.member.is_balancer() && counts_against_one(run.status, self.credentials);
         counts.then_some(run.first)
     }
 
@@ -407,7 +408,7 @@ impl Planner<'_> {
         }
         if let Some(silence) = seen.process.silence
             && seen.awaits_answer_since().is_some()
-            && !backend.member.balancer
+            && !backend.member.is_balancer()
         {
             due.extend(self.eof_in_silence(silence.sent, last));
         }

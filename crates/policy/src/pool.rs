@@ -11,13 +11,15 @@ use std::time::Duration;
 use fastrand::Rng;
 
 pub use self::resume::Known;
-use crate::action::{Action, Agenda, Cut, FenceOrders, Manner, Note};
+use crate::action::{Action, Agenda, Cut, FenceOrders, Manner, Moved, Note};
+use crate::announcements::Announcements;
 use crate::backend::{Backend, BackendView};
 use crate::budget::Hint;
 use crate::client::AbandonedHandshakes;
 use crate::connections::{Connections, FIRST_LOOK, WriteFinding};
 use crate::event::{ConnectionId, Event, HandshakeEnd};
 use crate::evictions::{Eviction, Evictions};
+use crate::excuses;
 use crate::fence::{FencePolicy, Review, Survey};
 use crate::gauges::{Gauges, SocketState};
 use crate::membership::{Membership, Need};
@@ -25,8 +27,9 @@ use crate::monitor::Monitor;
 use crate::probe::SynOutcome;
 use crate::recorder::Observation;
 use crate::retention::{self, SavedAddresses};
+use crate::roster::Roster;
 use crate::routes::Routes;
-use crate::settings::Settings;
+use crate::settings::{Settings, Switch};
 use crate::source::Source;
 use crate::time::{Deadlines, RunningClock, Time, secs};
 use crate::verdict::Verdict;
@@ -50,6 +53,8 @@ pub struct Pool {
     fence: FencePolicy,
     handshakes: AbandonedHandshakes,
     saved: SavedAddresses,
+    roster: Roster,
+    announcements: Announcements,
 
     /// What was last published: the routes, the fence's orders, and each backend's verdict and
     /// whether it was usable.
@@ -75,6 +80,8 @@ impl Pool {
             fence: FencePolicy::default(),
             handshakes: AbandonedHandshakes::default(),
             saved: SavedAddresses::default(),
+            roster: Roster::default(),
+            announcements: Announcements::new(seed),
             routes: Routes::default(),
             fence_orders: FenceOrders::default(),
             reported: BTreeMap::new(),
@@ -95,6 +102,9 @@ impl Pool {
         {
             self.saved = SavedAddresses::default();
         }
+        if !settings.discover_endpoints {
+            self.roster = Roster::default();
+        }
         self.membership.adopt(sources, now);
         self.monitor.configure(&settings);
         self.settings = settings;
@@ -112,10 +122,18 @@ impl Pool {
         self.as_of_last_pass().iter().map(Backend::view).collect()
     }
 
+    /// The masters that have died, and that nothing has replaced.
+    pub fn missing(&self) -> Vec<SocketAddr> {
+        self.roster.missing()
+    }
+
     fn as_of_last_pass(&self) -> Vec<Backend<'_>> {
         let (members, now) = (self.membership.members(), self.last_pass);
-        self.monitor
-            .join(members, &self.connections, &mut Deadlines::at(now), now)
+        let mut backends =
+            self.monitor
+                .join(members, &self.connections, &mut Deadlines::at(now), now);
+        excuses::assign(&mut backends, &self.roster.missing());
+        backends
     }
 
     /// When `source` is next asked. `None` while it is being asked.
@@ -142,9 +160,10 @@ impl Pool {
             .min(if can_wait { now + FIRST_LOOK } else { now });
         match event {
             Event::Resolved(source, answer) => {
-                let none_usable =
-                    !self.membership.members().is_empty() && self.routes.home().is_none();
-                let need = if none_usable {
+                // An upstream's first answer comes before any probe, and is no emergency.
+                let has_tried =
+                    !self.membership.members().is_empty() || source == Source::Endpoints;
+                let need = if has_tried && self.routes.home().is_none() {
                     Need::Urgent
                 } else {
                     Need::Routine
@@ -189,6 +208,7 @@ impl Pool {
                         .replan(backend, former, wanted, now, &mut self.rng);
                 }
             }
+            Event::Freed(backend) => self.freed(backend, now),
             Event::FenceLapsed => {
                 for backend in self.fence.lapsed(now) {
                     self.monitor.request_readyz(backend);
@@ -234,9 +254,27 @@ impl Pool {
         self.monitor.hint(end.backend, Hint::ConnectFailed, now);
     }
 
+    fn freed(&mut self, backend: SocketAddr, now: Time) {
+        let mut rejected = self.fence_orders.rejected.iter();
+        if let Some(rejection) = rejected.find(|each| each.backend == backend) {
+            let moved = Moved {
+                backend,
+                cause: rejection.cause,
+                connections: 0,
+                freed: 1,
+            };
+            self.announcements.add(moved, now);
+        }
+    }
+
     fn review_membership(&mut self, now: Time) {
         let is_idle = |backend| self.connections.count(backend) == 0;
-        for note in self.membership.review(&self.settings, is_idle, now) {
+        let works = |backend| {
+            self.reported
+                .get(&backend)
+                .is_some_and(|&(_, usable)| usable)
+        };
+        for note in self.membership.review(&self.settings, is_idle, works, now) {
             self.follow_membership(note, now);
         }
     }
@@ -261,9 +299,13 @@ impl Pool {
     fn act_on_verdicts(&mut self, gauges: &impl Gauges, now: Time) {
         let mut deadlines = Deadlines::at(now);
         let members = self.membership.members();
-        let backends = self
+        let mut backends = self
             .monitor
             .join(members, &self.connections, &mut deadlines, now);
+        if self.settings.discover_endpoints {
+            self.roster.observe(&backends, now);
+        }
+        excuses::assign(&mut backends, &self.roster.missing());
 
         // The new routes must be out before the clients come back.
         let went_bad = report_verdicts(&backends, &mut self.reported, &mut self.agenda);
@@ -279,7 +321,7 @@ impl Pool {
             .evictions
             .review(&backends, home, &self.settings, now, &mut deadlines);
         let mut fence = Review::default();
-        if self.settings.fence {
+        if self.settings.fence != Switch::Off {
             let survey = Survey {
                 backends: &backends,
                 settings: &self.settings,
@@ -304,6 +346,11 @@ impl Pool {
             .iter()
             .filter(|each| each.serves_open_connections());
         let answering: Vec<_> = answering.map(Backend::address).collect();
+        // The Service leads to the same masters, so it is of use only if these are the wrong ones.
+        let service = (self.settings.service).filter(|_| backends.iter().all(Backend::is_cut_off));
+        let is_settled_home =
+            |each: &&Backend<'_>| Some(each.address()) == home && each.is_settled();
+        let settled = backends.iter().find(is_settled_home).map(Backend::address);
 
         for (backend, former) in changed {
             self.start_eviction(backend, former, now);
@@ -319,7 +366,9 @@ impl Pool {
             self.membership.hurry_lookups(now, &mut self.rng);
         }
         let answers = |backend| answering.contains(&backend);
-        self.membership.send_lookups(answers, now, &mut self.agenda);
+        self.membership
+            .send_lookups(answers, service, now, &mut self.agenda);
+        self.announcements.send(settled, now, &mut self.agenda);
     }
 
     /// The backend's eviction has changed from `former`.
@@ -423,6 +472,15 @@ impl Pool {
         // It may have been the backend's last.
         self.agenda.wake_by(now);
         self.evictions.carried_out(backend, eviction, now);
+        if eviction.cause.is_fault() {
+            let moved = Moved {
+                backend,
+                cause: eviction.cause,
+                connections: 1,
+                freed: 0,
+            };
+            self.announcements.add(moved, now);
+        }
         self.agenda.push(Action::Cut(Cut {
             connection,
             backend,
@@ -442,7 +500,7 @@ fn report_verdicts(
 ) -> bool {
     let mut went_bad = false;
     for backend in backends {
-        let (verdict, evidence) = backend.verdict_and_evidence();
+        let (verdict, evidence) = backend.shown();
         let current = (verdict, backend.is_usable());
         if reported.insert(backend.address(), current) != Some(current) {
             went_bad |= verdict.is_bad();

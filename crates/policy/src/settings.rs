@@ -1,6 +1,6 @@
 //! What an operator can choose, and the fixed numbers that the I/O side must share.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use crate::source::Source;
@@ -46,9 +46,12 @@ pub struct Settings {
     pub upstreams: Vec<String>,
     pub prefer: Option<Prefer>,
     pub discover_endpoints: bool,
-    pub load_balancer: bool,
+    /// The `kubernetes` Service, to ask for the cluster's list while no backend can be reached.
+    pub service: Option<SocketAddr>,
+    /// Whether the upstreams are load balancers. With `None`, the cluster's list tells.
+    pub load_balancer: Option<bool>,
     /// It needs `discover_endpoints`, to know where the Service leads.
-    pub fence: bool,
+    pub fence: Switch,
     pub rebalance: Option<Duration>,
     pub timings: Timings,
 }
@@ -70,6 +73,15 @@ impl Settings {
         }
         sources
     }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Switch {
+    #[default]
+    Off,
+    /// On where it can work. Nobody has asked for it, so it is no fault where it cannot.
+    Auto,
+    On,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

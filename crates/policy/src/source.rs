@@ -17,8 +17,13 @@ pub enum Source {
 }
 
 impl Source {
-    pub(crate) fn is_upstream(&self) -> bool {
+    pub fn is_upstream(&self) -> bool {
         matches!(self, Source::Upstream(_))
+    }
+
+    /// Whether it is an upstream that is given as an address, and not as a name.
+    pub fn is_address(&self) -> bool {
+        matches!(self, Source::Upstream(name) if name.parse::<SocketAddr>().is_ok())
     }
 }
 

@@ -73,9 +73,7 @@ impl Verdict {
     /// What to do about one master, while others are well.
     pub fn remedy(self, evidence: &Evidence) -> &'static str {
         match self {
-            Self::Unreachable => {
-                "check that machine and the path to it; if it is gone for good, take it out of DNS"
-            }
+            Self::Unreachable => "check that machine and the path to it",
             Self::Unroutable => "give this node a route for that address family, or ignore it",
             Self::Frozen | Self::Slow => {
                 "check that apiserver's process, its load, and its link to etcd"
@@ -104,8 +102,11 @@ impl Verdict {
                 }
                 _ => "check that this address is an apiserver, and not a gateway or a login page",
             },
-            Self::ShuttingDown | Self::Retired | Self::Ready => {
-                "expected during a restart or a roll; else start that apiserver, or take it out of DNS"
+            Self::ShuttingDown | Self::Ready => {
+                "expected during a restart or a roll; else start that apiserver"
+            }
+            Self::Retired => {
+                "expected during a roll: its clients move once another master is ready"
             }
         }
     }
@@ -130,8 +131,7 @@ fn remedy_for_new_connections(failure: &ConnectFailure) -> &'static str {
             "issue its certificate again with that name, as in kubeadm's certSANs"
         }
         ConnectFailure::Certificate(UnknownIssuer | Unusable) => {
-            "if that address now serves another cluster, take it out of DNS; \
-             else check the CA and the clock"
+            "check that the address still serves this cluster, and then the CA and the clock"
         }
     }
 }
@@ -160,6 +160,10 @@ pub enum Evidence {
     Failed(ProbeFailure),
     ShutdownCheck,
     OutOfDiscovery,
+    /// The cluster lists it, and this node gets there only by way of another address.
+    OutOfReach,
+    /// It fails, and the cluster lists another master in its place.
+    Replaced,
     /// `/readyz` is late too, or blames etcd.
     ReadHangs,
     /// `/readyz`, which no queue holds up, passes meanwhile.
@@ -208,6 +212,8 @@ impl fmt::Display for Evidence {
             Evidence::Failed(failure) => failure.fmt(f),
             Evidence::ShutdownCheck => f.write_str("[-]shutdown"),
             Evidence::OutOfDiscovery => f.write_str("out of discovery"),
+            Evidence::OutOfReach => f.write_str("no direct way there"),
+            Evidence::Replaced => f.write_str("another has its place"),
             Evidence::ReadHangs => f.write_str("a read from etcd hangs"),
             Evidence::ReadQueued => f.write_str("requests wait in its queue"),
             Evidence::ReadThrottled => f.write_str("its queue answers 429"),

@@ -17,6 +17,8 @@ pub struct Carried {
     pub(crate) started: Option<SystemTime>,
     pub(crate) connections: Vec<CarriedConnection>,
     pub(crate) backends: Vec<CarriedBackend>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) missing: Vec<SocketAddr>,
     pub(crate) fence: Option<CarriedFence>,
     /// By the series's name and labels.
     pub(crate) counters: BTreeMap<String, f64>,

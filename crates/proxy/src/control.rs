@@ -1,5 +1,6 @@
 //! The one task that owns the policy: it feeds it events, and carries out its actions.
 
+mod announcer;
 mod discovery;
 mod fence;
 mod flows;
@@ -19,8 +20,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use lifeline_client::Identity;
 use lifeline_fence::{Fault, Helper};
-use lifeline_policy::{Action, Answer, Cut, Event, Note, Pool, Settings, Verdict};
+use lifeline_policy::{Action, Answer, Cut, Event, Note, Pool, Settings, Source, Switch, Verdict};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
@@ -29,7 +31,7 @@ use self::fence::Fence;
 use self::flows::Flows;
 pub use self::handle::Handle;
 use self::journal::{Cuts, Journal};
-use self::message::{Message, Outbox};
+use self::message::{FenceNews, Message, Outbox};
 use self::probes::Probes;
 use self::readings::Readings;
 use crate::carried::Carried;
@@ -234,10 +236,15 @@ impl Control {
                 self.tell_policy(Event::Resolved(source, lookup.answer));
             }
             Message::Fence(news) => {
+                if let FenceNews::Report(report) = &news {
+                    for freed in &report.freed {
+                        self.tell_policy(Event::Freed(freed.server));
+                    }
+                }
                 let Some(fence) = &mut self.fence else { return };
-                let stood_by = fence.stands_by();
+                let watched_masters = fence.watches_masters();
                 fence.hear(news, &self.journal);
-                if fence.stands_by() != stood_by {
+                if fence.watches_masters() != watched_masters {
                     self.apply_options();
                 }
             }
@@ -275,17 +282,26 @@ impl Control {
             self.watch_spared(|_| true);
         }
         let mode = self.cut_mode();
-        if self.options.policy.fence {
+        let wanted = &self.options.policy;
+        if wanted.fence != Switch::Off {
             let without_helper = || Fence::without_helper(self.outbox.clone());
-            self.fence.get_or_insert_with(without_helper).set_mode(mode);
+            let fence = self.fence.get_or_insert_with(without_helper);
+            fence.configure(mode, wanted.fence == Switch::Auto);
         } else {
             self.fence = None;
         }
+        // No cluster shows its list to anonymous callers, and each try would be in its audit log.
+        let may_get_list = self.options.needs_endpoints
+            || self.files.credentials.status.identity != Identity::Anonymous;
         let settings = Settings {
             upstreams: self.upstream_names(),
-            // One that stands by watches no master for the sake of pods.
-            fence: self.fence.as_ref().is_some_and(|fence| !fence.stands_by()),
-            ..self.options.policy.clone()
+            discover_endpoints: wanted.discover_endpoints && may_get_list,
+            service: self.files.service,
+            fence: match &self.fence {
+                Some(fence) if fence.watches_masters() => wanted.fence,
+                _ => Switch::Off,
+            },
+            ..wanted.clone()
         };
         let listeners = &self.options.resolver.listeners;
         self.snapshot
@@ -338,7 +354,7 @@ impl Control {
             match action {
                 Action::Lookup { source, via } => {
                     if let Some((fence, via)) = self.fence.as_mut().zip(via) {
-                        fence.look_for_service(via, &self.files.credentials);
+                        fence.look_for_service(via, &self.files);
                     }
                     let host = &self.options.resolver.host;
                     self.discovery
@@ -375,6 +391,7 @@ impl Control {
                         self.saver.save(folder, self.upstream_names(), addresses);
                     }
                 }
+                Action::Announce { via, moved } => self.announce(via, &moved),
                 Action::Note(note) => self.note(&note),
             }
         }
@@ -460,6 +477,9 @@ impl Control {
                     .next_lookup(source)
                     .map(|at| now + (at - self.clock.now())),
                 history: history.clone(),
+                is_optional: *source == Source::Endpoints
+                    && !self.options.needs_endpoints
+                    && self.files.service.is_none(),
             });
         Status {
             now,
@@ -473,6 +493,8 @@ impl Control {
             queued_bytes: self.path.queues.total(),
             over_memory_share: self.path.queues.over_share(),
             backends,
+            missing: self.pool.missing(),
+            save_problem: self.saver.problem(),
             sources: sources.collect(),
             handshakes_abandoned: self.pool.handshakes_abandoned(self.clock.now()),
             credentials: self.files.credentials.status.clone(),

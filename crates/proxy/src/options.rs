@@ -10,8 +10,14 @@ use lifeline_policy::Settings;
 pub struct Options {
     /// With none, the kubeconfig's server is the upstream.
     pub upstreams: Vec<Upstream>,
-    /// All but its `upstreams`, which are filled in from the above.
+    /// All but its `upstreams` and its `service`, which the kubeconfig has a part in.
     pub policy: Settings,
+    /// Whether a setting asks for the cluster's list. If none does, it is no fault to do without.
+    pub needs_endpoints: bool,
+    /// Whether to write Events.
+    pub announces: bool,
+    /// The name of this host's Node, if not the one in the client certificate.
+    pub node: Option<String>,
     pub kubeconfig: Option<PathBuf>,
     /// For the status. The resolver's listeners may be more.
     pub listen: Vec<SocketAddr>,

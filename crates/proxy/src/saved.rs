@@ -1,13 +1,16 @@
 //! The last good addresses, kept as a hint for a boot without DNS.
 
+use std::cell::RefCell;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
 use crate::task::{self, Task};
 use lifeline_client::names::Upstream;
 use lifeline_files::file;
+use lifeline_problem::Problem;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -78,16 +81,24 @@ fn write(folder: &Path, saved: &Saved) -> io::Result<()> {
 pub(crate) struct Saver {
     /// Of what queues up behind a slow write, only the newest is written.
     latest: watch::Sender<Option<(PathBuf, Saved)>>,
+    problem: Rc<RefCell<Option<Problem>>>,
     _writer: Task,
 }
 
 impl Saver {
     pub(crate) fn new() -> Saver {
         let (latest, changes) = watch::channel(None);
+        let problem = Rc::default();
         Saver {
             latest,
-            _writer: task::spawn(keep_writing(changes)),
+            _writer: task::spawn(keep_writing(changes, Rc::clone(&problem))),
+            problem,
         }
+    }
+
+    /// Why the last write failed, if it did.
+    pub(crate) fn problem(&self) -> Option<Problem> {
+        self.problem.borrow().clone()
     }
 
     pub(crate) fn save(&self, folder: &Path, upstreams: Vec<String>, addresses: Vec<SocketAddr>) {
@@ -100,25 +111,29 @@ impl Saver {
     }
 }
 
-async fn keep_writing(mut changes: watch::Receiver<Option<(PathBuf, Saved)>>) {
-    let mut failing = false;
+async fn keep_writing(
+    mut changes: watch::Receiver<Option<(PathBuf, Saved)>>,
+    problem: Rc<RefCell<Option<Problem>>>,
+) {
     while changes.changed().await.is_ok() {
         let Some((folder, saved)) = changes.borrow_and_update().clone() else {
             continue;
         };
         let path = folder.join(FILE);
+        let failing = problem.borrow().is_some();
         let written = tokio::task::spawn_blocking(move || write(&folder, &saved)).await;
         let result = written.unwrap_or_else(|panic| Err(panic.into()));
         if let Err(error) = &result
             && !failing
         {
-            warn!(file = ?path, %error, "cannot save addresses, so a boot without DNS will find no master; check --state-dir");
+            warn!(file = ?path, %error, "cannot save addresses, so a restart may find no master; check --state-dir");
         }
         if failing && result.is_ok() {
             info!(file = ?path, "the addresses are saved again");
         }
-        failing = result.is_err();
-        if failing {
+        let explain = |error| lifeline_node::state::explain(&path, error);
+        problem.replace(result.as_ref().err().map(explain));
+        if result.is_err() {
             tokio::time::sleep(RETRY).await;
             changes.mark_changed();
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use lifeline_client::CredentialsStatus;
 use lifeline_fence::{Counts, Fault, PodCover};
-use lifeline_policy::{BackendView, Cause, Source, Tenant};
+use lifeline_policy::{BackendKind, BackendView, Cause, Source, Tenant};
 use lifeline_problem::Problem;
 
 #[derive(Clone, Debug)]
@@ -28,12 +28,28 @@ pub struct Status {
     pub handshakes_abandoned: bool,
     /// By address.
     pub backends: Vec<BackendStatus>,
+    /// The masters that have died, and that nothing has replaced.
+    pub missing: Vec<SocketAddr>,
+    /// Why the addresses could not be saved.
+    pub save_problem: Option<Problem>,
     pub sources: Vec<SourceStatus>,
     pub credentials: CredentialsStatus,
     /// `None` while the fence is off.
     pub fence: Option<FenceStatus>,
     /// Oldest first.
     pub journal: Vec<Entry>,
+}
+
+impl Status {
+    pub fn balancers(&self) -> impl Iterator<Item = SocketAddr> {
+        let views = self.backends.iter().map(|backend| &backend.view);
+        let balancers = views.filter(|view| view.kind == BackendKind::Balancer);
+        balancers.map(|view| view.address)
+    }
+
+    pub fn lacks_optional_fence(&self) -> bool {
+        self.fence.as_ref().is_some_and(FenceStatus::is_forgone)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +71,15 @@ pub struct SourceStatus {
     /// `None` while it is being asked.
     pub next_lookup: Option<SystemTime>,
     pub history: LookupHistory,
+    /// Whether it is read with no setting that asks for it.
+    pub is_optional: bool,
+}
+
+impl SourceStatus {
+    /// Whether the proxy does without it, and that is no fault.
+    pub fn is_forgone(&self) -> bool {
+        self.is_optional && self.history.answered.is_none()
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -71,6 +96,8 @@ pub struct LookupHistory {
 
 #[derive(Clone, Debug, Default)]
 pub struct FenceStatus {
+    /// Whether it is on only where it can work.
+    pub is_optional: bool,
     pub helper: HelperState,
     pub service: ServiceStatus,
     pub rejected: Vec<Rejected>,
@@ -112,6 +139,12 @@ pub struct Rejected {
 }
 
 impl FenceStatus {
+    /// Whether it cannot work here, and that is no fault.
+    pub fn is_forgone(&self) -> bool {
+        let has_broken = matches!(self.helper, HelperState::Stalled | HelperState::Gone);
+        self.is_optional && !has_broken && self.problem().is_some()
+    }
+
     /// Why some or all of its clients are unprotected.
     pub fn problem(&self) -> Option<Problem> {
         let restart = "restart the proxy";

@@ -1,4 +1,4 @@
-{{- $upstreams := (include "lifeline.upstreams" . | fromJson).list | default (list "") }}
+{{- if include "lifeline.enabled" . }}
 {{- $account := "/var/run/secrets/kubernetes.io/serviceaccount" }}
 {{- $everywhere := .Values.podMonitor.ipv6 | ternary "[::]" "0.0.0.0" }}
 {{- $adminHost := .Values.podMonitor.enabled | ternary $everywhere "127.0.0.1" }}
@@ -11,7 +11,9 @@ metadata:
 data:
   config.yaml: |
     fence: true
-    upstream: {{ toJson $upstreams }}
+    {{- with .Values.upstream }}
+    upstream: {{ toJson . }}
+    {{- end }}
     observe-only: {{ .Values.observeOnly }}
     listen: "127.0.0.1:{{ .Values.ports.relay }}"
     admin: "{{ $adminHost }}:{{ .Values.ports.admin }}"
@@ -31,10 +33,11 @@ data:
     clusters:
       - name: pod
         cluster:
-          server: {{ first $upstreams | trimPrefix "https://" | printf "https://%s" | toJson }}
-          tls-server-name: kubernetes.default.svc
+          server: https://kubernetes.default.svc
+          tls-server-name: {{ .Values.serverName | default "kubernetes.default.svc" | toJson }}
           certificate-authority: {{ $account }}/ca.crt
     users:
       - name: pod
         user:
           tokenFile: {{ $account }}/token
+{{- end }}

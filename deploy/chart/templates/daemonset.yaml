@@ -1,4 +1,6 @@
-{{- $loopback := and .Values.podMonitor.enabled .Values.podMonitor.ipv6 | ternary "::1" "127.0.0.1" | quote -}}
+{{- if include "lifeline.enabled" . }}
+{{- $loopback := and .Values.podMonitor.enabled .Values.podMonitor.ipv6 | ternary "::1" "127.0.0.1" | quote }}
+{{- $checksum := include (print .Template.BasePath "/config.yaml") . | sha256sum }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -8,18 +10,20 @@ metadata:
 spec:
   selector:
     matchLabels: {{- include "lifeline.selector" . | nindent 6 }}
-  # No client goes through the pod, so replacing it cuts nothing.
-  updateStrategy:
-    rollingUpdate: {maxUnavailable: 10%}
+  {{- with .Values.updateStrategy }}
+  updateStrategy: {{ toJson . }}
+  {{- end }}
   template:
     metadata:
-      labels: {{- include "lifeline.labels" . | nindent 8 }}
-      annotations:
-        checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum | quote }}
+      labels: {{ merge (include "lifeline.labels" . | fromYaml) (.Values.podLabels | default dict) | toJson }}
+      annotations: {{ merge (dict "checksum/config" $checksum) (.Values.podAnnotations | default dict) | toJson }}
     spec:
       serviceAccountName: {{ include "lifeline.name" . }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
+      {{- with .Values.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
       tolerations: {{ toJson .Values.tolerations }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       hostNetwork: true
@@ -33,11 +37,13 @@ spec:
       terminationGracePeriodSeconds: {{ add .Values.shutdownDelaySeconds 5 }}
       containers:
         - name: kube-lifeline
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "lifeline.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [run]
           env:
             - {name: KUBE_LIFELINE_USER, value: "65522"}
+            - name: KUBE_LIFELINE_NODE
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           {{- if .Values.podMonitor.enabled }}
           ports:
             - {name: admin, containerPort: {{ .Values.ports.admin }}}
@@ -47,7 +53,7 @@ spec:
             httpGet: {host: {{ $loopback }}, port: {{ .Values.ports.admin }}, path: /livez/fence}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {host: {{ $loopback }}, port: {{ .Values.ports.admin }}, path: /readyz}
+            httpGet: {host: {{ $loopback }}, port: {{ .Values.ports.admin }}, path: /readyz/fence}
             periodSeconds: 5
             timeoutSeconds: 5
           securityContext:
@@ -74,3 +80,4 @@ spec:
         # It holds only links, whose targets are not mounted.
         - name: pod-names
           hostPath: {path: /var/log/containers, type: DirectoryOrCreate}
+{{- end }}

@@ -1,3 +1,4 @@
+{{- if include "lifeline.enabled" . }}
 {{- $labels := include "lifeline.labels" . | fromYaml }}
 {{- if .Values.podMonitor.enabled }}
 ---
@@ -36,4 +37,5 @@ metadata:
   labels: {{ merge dict $labels .Values.dashboard.labels | toJson }}
 data:
   kube-lifeline.json: {{ .Files.Get "files/dashboard.json" | toJson }}
+{{- end }}
 {{- end }}

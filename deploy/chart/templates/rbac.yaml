@@ -1,3 +1,4 @@
+{{- if include "lifeline.enabled" . }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -23,6 +24,10 @@ rules:
     resources: [endpoints]
     resourceNames: [kubernetes]
     verbs: [get]
+  # A Node's Events are in this namespace too.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -38,3 +43,4 @@ subjects:
   - kind: ServiceAccount
     name: {{ include "lifeline.name" . }}
     namespace: {{ .Release.Namespace }}
+{{- end }}

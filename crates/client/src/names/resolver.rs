@@ -36,6 +36,15 @@ pub struct ResolverSettings {
 
 /// Each of these blocks.
 impl ResolverSettings {
+    /// For a process on the host itself, which only asks whether a name leads to one of these.
+    pub fn of_listeners(listeners: &[SocketAddr]) -> ResolverSettings {
+        ResolverSettings {
+            host: Host::default(),
+            nameservers: Vec::new(),
+            listeners: listeners.to_vec(),
+        }
+    }
+
     /// Reads what `resolv.conf` says, and what the hosts file says of `upstreams`.
     pub fn read<'a>(&self, upstreams: impl IntoIterator<Item = &'a Upstream>) -> Resolver {
         let readable = |path| self.host.readable(&self.host.under_root(path));

@@ -1,4 +1,4 @@
-//! Serves `/livez`, `/livez/fence`, `/readyz`, `/status` and `/metrics`.
+//! Serves `/livez`, `/readyz`, their forms for the fence, `/status` and `/metrics`.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -25,8 +25,8 @@ use tracing::{info, warn};
 use super::LONGEST_EXCHANGE;
 use crate::conditions::SharedConditions;
 use crate::diagnosis::{Diagnosis, Health};
-use crate::metrics;
 use crate::report::Report;
+use crate::{metrics, readiness};
 
 const MOST_CONNECTIONS: usize = 16;
 const LARGEST_HEAD: usize = 8 << 10;
@@ -129,6 +129,10 @@ async fn respond(
                 Health::Healthy | Health::Degraded => text(StatusCode::OK, "ok"),
             }
         }
+        "/readyz/fence" => match readiness::why_not_fencing(&status, &conditions) {
+            Some(why) => text(StatusCode::SERVICE_UNAVAILABLE, &why),
+            None => text(StatusCode::OK, "ok"),
+        },
         "/status" => {
             let json = serde_json::to_string(&Report::of(&status, &conditions)).unwrap_or_default();
             response(StatusCode::OK, "application/json", json)
@@ -145,7 +149,7 @@ async fn respond(
         }
         _ => text(
             StatusCode::NOT_FOUND,
-            "the routes are /livez, /livez/fence, /readyz, /status and /metrics",
+            "the routes are /livez, /livez/fence, /readyz, /readyz/fence, /status and /metrics",
         ),
     }
 }

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use lifeline_client::names::Upstream;
-use lifeline_policy::Prefer;
+use lifeline_policy::{Prefer, Switch};
 use lifeline_problem::Problem;
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 use serde::{Serialize, Serializer};
@@ -234,6 +234,41 @@ impl<T: Textual> Textual for OrOff<T> {
         match self {
             OrOff::On(value) => value.print(),
             OrOff::Off => "off".into(),
+        }
+    }
+}
+
+/// Unlike the others, it is written as a boolean where it can be.
+#[derive(Clone, Copy, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Choice(pub(crate) Switch);
+
+impl FromStr for Choice {
+    type Err = Problem;
+
+    fn from_str(text: &str) -> Result<Choice, Problem> {
+        match &*text.trim().to_ascii_lowercase() {
+            "true" | "yes" | "y" | "on" => Ok(Choice(Switch::On)),
+            "false" | "no" | "n" | "off" => Ok(Choice(Switch::Off)),
+            "auto" => Ok(Choice(Switch::Auto)),
+            _ => Err(is_not(text, "a choice", "write true, false or auto")),
+        }
+    }
+}
+
+impl TryFrom<String> for Choice {
+    type Error = Problem;
+
+    fn try_from(text: String) -> Result<Choice, Problem> {
+        text.parse()
+    }
+}
+
+impl Serialize for Choice {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Switch::Auto => serializer.serialize_str("auto"),
+            switch => serializer.serialize_bool(switch == Switch::On),
         }
     }
 }

@@ -42,20 +42,30 @@ pub(super) async fn check(
     let is_apiserver =
         |address: &SocketAddr| listed.contains(address) || address.ip().is_loopback();
     let direct = serving.iter().any(is_apiserver);
-    let declared = setup.config.load_balancer.unwrap_or_default();
-    if direct && declared {
-        let what = "the upstreams look like the apiservers themselves, so frozen ones are not left";
-        let help = "turn load-balancer off, unless the masters advertise a balancer's address";
-        findings.warn(CHECK, Problem::new(what, help));
-    } else if direct {
-        findings.ok(CHECK, "the upstreams are the apiservers themselves");
-    } else if declared {
-        findings.ok(CHECK, "the upstream is one, and the config says so");
-    } else {
-        let what = format!(
-            "{first} looks like a load balancer: the cluster does not list it as an apiserver"
-        );
-        let help = "set load-balancer, and discover-endpoints if this node can reach the masters";
-        findings.warn(CHECK, Problem::new(what, help));
+    match (direct, setup.config.load_balancer) {
+        (true, Some(true)) => {
+            let what =
+                "the upstreams look like the apiservers themselves, so frozen ones are not left";
+            let help = "turn load-balancer off, unless the masters advertise a balancer's address";
+            findings.warn(CHECK, Problem::new(what, help));
+        }
+        (true, _) => findings.ok(CHECK, "the upstreams are the apiservers themselves"),
+        (false, Some(true)) => findings.ok(CHECK, "the upstream is one, and the config says so"),
+        (false, Some(false)) => {
+            findings.ok(
+                CHECK,
+                "the config says that the upstreams are the masters' other addresses",
+            );
+        }
+        (false, None) if setup.config.discovers_endpoints() => {
+            let message = format!("{first} is one, so the proxy goes to the masters where it can");
+            findings.ok(CHECK, message);
+        }
+        (false, None) => {
+            let what = format!(
+                "{first} looks like a load balancer: the cluster does not list it as an apiserver"
+            );
+            findings.warn(CHECK, Problem::new(what, "set discover-endpoints"));
+        }
     }
 }

@@ -12,7 +12,7 @@ use lifeline_problem::Problem;
 use super::findings::{Findings, Level};
 use super::masters::Exam;
 use super::setup::Setup;
-use crate::conditions::{Coverage, TURN_THE_FENCE_ON};
+use crate::conditions::{Coverage, TURN_THE_FENCE_ON, Unprotected};
 
 pub(super) fn check(setup: &Setup, exams: &[Exam], findings: &mut Findings) {
     let Some(proxy) = &setup.proxy else {
@@ -21,6 +21,13 @@ pub(super) fn check(setup: &Setup, exams: &[Exam], findings: &mut Findings) {
     let coverage = proxy.coverage.as_ref();
     if let Some(problem) = coverage.and_then(|coverage| coverage.kubelet_problem.clone()) {
         findings.warn("kubelet", problem.about("the kubelet is not protected"));
+    }
+    if let Some(what) = Unprotected::behind_balancer(&proxy.behind_balancer) {
+        if setup.config.allows_bypass() || coverage.is_some_and(|it| it.bypass_allowed) {
+            findings.ok("bypass", what);
+        } else {
+            findings.warn("bypass", Problem::new(what, "see `kube-lifeline status`"));
+        }
     }
     if setup.is_fenced() || coverage.is_some_and(|coverage| coverage.fenced) {
         return findings.ok(

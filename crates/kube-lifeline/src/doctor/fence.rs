@@ -17,6 +17,9 @@ pub(super) async fn check(setup: &Setup, exams: &[Exam], findings: &mut Findings
     match setup.proxy.as_ref().map(|proxy| proxy.fence.as_ref()) {
         // The proxy may be in a sandbox, so its own word counts for more than a trial here.
         Some(Some(report)) => match (&report.problem, &report.pods) {
+            (Some(problem), _) if report.forgone => {
+                findings.ok(CHECK, format!("cannot work on this node: {problem}"));
+            }
             (Some(problem), _) => findings.fail(CHECK, problem.clone()),
             (None, Some(pods)) => add_pods(pods, setup, findings),
             (None, None) if report.standing_by => {

@@ -16,7 +16,8 @@ use tokio::time::timeout;
 
 use super::findings::{Findings, Level};
 use super::setup::Setup;
-use crate::remedy::{CHECK_ETCD, CHECK_THE_NETWORK, ETCD_IS_STALLED, GIVE_CREDENTIALS};
+use crate::remedy::{self, CHECK_ETCD, CHECK_THE_NETWORK, ETCD_IS_STALLED, GIVE_CREDENTIALS};
+use crate::report::BackendReport;
 use crate::screen::{brief, spaced};
 
 /// Long enough for two lost SYNs.
@@ -108,8 +109,17 @@ pub(super) fn cut_off(exams: &[Exam]) -> bool {
 /// Those that the upstreams give now, and those that the running proxy knows.
 pub(super) async fn examine(setup: &Setup, resolved: &[SocketAddr]) -> Vec<Exam> {
     let known = setup.proxy.iter().flat_map(|proxy| &proxy.backends);
-    let mut addresses: BTreeSet<_> = known.map(|backend| backend.address).collect();
+    let mut addresses: BTreeSet<_> = known.clone().map(|backend| backend.address).collect();
     addresses.extend(resolved);
+    // Such as a master behind a load balancer, or an address that another master has replaced.
+    let is_excused = |backend: &&BackendReport| {
+        [Evidence::OutOfReach, Evidence::Replaced]
+            .iter()
+            .any(|excuse| backend.evidence == excuse.to_string())
+    };
+    for excused in known.filter(is_excused) {
+        addresses.remove(&excused.address);
+    }
     // A family that this node has no route for is no master's fault.
     let routed: Vec<_> = addresses
         .iter()
@@ -219,6 +229,13 @@ pub(super) fn report(exams: &[Exam], findings: &mut Findings) {
         findings.warn("credentials", Problem::new(what, GIVE_CREDENTIALS));
     } else if any_serving {
         findings.ok("credentials", "probes are authorised, and /readyz passes");
+    }
+}
+
+/// Only a proxy that saw them go can know of them.
+pub(super) fn report_missing(setup: &Setup, findings: &mut Findings) {
+    for &master in setup.proxy.iter().flat_map(|proxy| &proxy.missing) {
+        findings.warn("master", remedy::missing(master));
     }
 }
 

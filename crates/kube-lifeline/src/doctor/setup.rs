@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use lifeline_client::names::{ResolverSettings, Upstream};
-use lifeline_client::{Credentials, Kubeconfig};
+use lifeline_client::{Credentials, Kubeconfig, service};
 use lifeline_node::port::UsualPort;
 use lifeline_problem::Problem;
 
@@ -69,13 +69,19 @@ impl Setup {
     pub(super) fn is_fenced(&self) -> bool {
         let enforcing = self.proxy.as_ref().filter(|proxy| !proxy.observe_only);
         let fence = enforcing.and_then(|proxy| proxy.fence.as_ref());
-        fence.is_some_and(|fence| fence.active)
+        fence.is_some_and(|fence| fence.active && !fence.forgone)
     }
 
     /// The listener that the kubelet's kubeconfig points at, if it points at one.
     pub(super) fn kubelet_listener(&self) -> Option<SocketAddr> {
         let server = &self.kubeconfig.as_ref()?.server;
         self.resolver.read([server]).listener_behind(server)
+    }
+
+    /// As the chart's pod does, which then needs no upstream.
+    fn asks_the_service(&self) -> bool {
+        let server = self.kubeconfig.as_ref().map(|it| &it.server);
+        server.is_some_and(|server| service::behind(server).is_some())
     }
 
     /// The config's, else the running proxy's, else the kubeconfig's.
@@ -85,7 +91,7 @@ impl Setup {
             let sources = self.proxy.iter().flat_map(|proxy| &proxy.upstreams);
             upstreams.extend(sources.filter_map(|source| SourceReport::upstream(&source.name)));
         }
-        if upstreams.is_empty() {
+        if upstreams.is_empty() && !self.asks_the_service() {
             upstreams.extend(
                 self.kubeconfig
                     .iter()
@@ -97,7 +103,7 @@ impl Setup {
 
     pub(super) async fn resolve(&self, findings: &mut Findings) -> Vec<SocketAddr> {
         let upstreams = self.upstreams();
-        if upstreams.is_empty() {
+        if upstreams.is_empty() && !self.asks_the_service() {
             let help = "give --upstream or --kubeconfig";
             findings.fail("discovery", Problem::new("there is no upstream", help));
         }

@@ -3,19 +3,19 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
-use lifeline_client::names::{Upstream, is_here};
+use futures_util::future::select_ok;
+use lifeline_client::names::Upstream;
 use lifeline_client::{ApiClient, Credentials, EndpointsReader, Kubeconfig};
-use lifeline_fence::Fault;
-use lifeline_node::install::{self as steps, KubeletRoute, WantedInstall};
+use lifeline_node::install::{self as steps, KubeletRoute, OldProxy, Record, WantedInstall};
 use lifeline_node::port::{self, LISTEN_ELSEWHERE, UsualPort};
-use lifeline_node::{Kubelet, LocalApiserver, fence};
-use lifeline_policy::Prefer;
+use lifeline_node::{Kubelet, LocalApiserver};
+use lifeline_policy::{Prefer, Switch};
 use lifeline_problem::Problem;
 
 use super::config_text::with_settings;
 use super::consent::say;
 use crate::cli::{InstallArgs, Role};
-use crate::config::{Address, CONFIG_FILE, Config, Preference, Target};
+use crate::config::{Address, CONFIG_FILE, Choice, Config, Preference, Target};
 use crate::exit::Error;
 
 const HEADER: &str =
@@ -35,7 +35,8 @@ pub(super) async fn work_out(
             .map(|path| std::path::absolute(&path).unwrap_or(path));
     }
     let kubeconfig = find_kubeconfig(&mut config, kubelet, args.join)?;
-    let listen = choose_listener(&mut config, args)?;
+    let old_proxy = adopt_old_proxy(&mut config, kubeconfig.as_ref())?;
+    let listen = choose_listener(&mut config, args, old_proxy.as_ref())?;
     if config.upstream.is_empty() {
         let upstream = server_of(kubeconfig.as_ref(), &config)?;
         config.upstream.push(Target(upstream));
@@ -45,11 +46,21 @@ pub(super) async fn work_out(
     if is_master {
         config.prefer.get_or_insert(Preference(Prefer::Local));
     }
+    let is_new = !is_set_up()?;
+    if is_new && config.discover_endpoints != Some(false) {
+        config.fence.get_or_insert(Choice(Switch::Auto));
+    }
 
-    let route = prove(&mut config, listen, kubeconfig, kubelet).await;
+    let route = prove(&config, listen, kubeconfig, kubelet).await;
     let route = route.map_err(|problem| problem.and("nothing has changed"))?;
-    if config.fence() {
-        warn_unless_fence_works();
+    // Only that list shows a load balancer for what it is, and the masters that come later. The fence
+    // reads it anyway.
+    if (is_new || configured.fence()) && !config.fence() && config.discover_endpoints.is_none() {
+        let is_readable = match &route {
+            Some(route) => can_read_endpoints(route).await,
+            None => true,
+        };
+        config.discover_endpoints = is_readable.then_some(true);
     }
     let log_format = |config: &Config| config.log_format.unwrap_or_default();
     Ok(WantedInstall {
@@ -63,8 +74,36 @@ pub(super) async fn work_out(
         needs_restart: config.fence() != configured.fence()
             || log_format(&config) != log_format(&configured),
         at_join: args.join.is_some(),
+        displaces: old_proxy,
         route,
     })
+}
+
+/// By an earlier `install` that got as far as the config, or by hand.
+fn is_set_up() -> Result<bool, Problem> {
+    let was_installed = Record::load()?.is_some() && Path::new(CONFIG_FILE).exists();
+    Ok(was_installed || steps::proxy_is_active())
+}
+
+/// Takes what no setting says from the proxy that the kubelet dials. Gives it if it must give way.
+fn adopt_old_proxy(
+    config: &mut Config,
+    kubeconfig: Option<&Kubeconfig>,
+) -> Result<Option<OldProxy>, Problem> {
+    let found = kubeconfig.map(|found| OldProxy::find(&found.server, &config.host()));
+    let Some(old) = found.transpose()?.flatten() else {
+        return Ok(None);
+    };
+    if config.upstream.is_empty() {
+        config.upstream = old.masters.iter().cloned().map(Target).collect();
+        // They are masters even if the cluster lists them under other addresses, as behind NAT.
+        config.load_balancer.get_or_insert(false);
+    }
+    if config.listen.is_empty() {
+        config.listen = old.listeners.iter().copied().map(Address).collect();
+    }
+    let wants_its_port = config.listen().iter().any(|it| old.listeners.contains(it));
+    Ok(wants_its_port.then_some(old))
 }
 
 fn read_config() -> Result<(String, Config), Error> {
@@ -111,7 +150,11 @@ fn find_kubeconfig(
     }
 }
 
-fn choose_listener(config: &mut Config, args: &InstallArgs) -> Result<SocketAddr, Problem> {
+fn choose_listener(
+    config: &mut Config,
+    args: &InstallArgs,
+    old: Option<&OldProxy>,
+) -> Result<SocketAddr, Problem> {
     let host = config.host();
     let is_to_be_master = args.join == Some(Role::ControlPlane);
     if args.config.listen.is_empty() {
@@ -132,7 +175,7 @@ fn choose_listener(config: &mut Config, args: &InstallArgs) -> Result<SocketAddr
         say(&format!("The proxy will listen on {address}: {why}."));
         config.listen.push(Address(address));
     }
-    steps::check_listeners(&config.listen(), &host)
+    steps::check_listeners(&config.listen(), old, &host)
 }
 
 fn server_of(kubeconfig: Option<&Kubeconfig>, config: &Config) -> Result<Upstream, Problem> {
@@ -149,7 +192,7 @@ fn server_of(kubeconfig: Option<&Kubeconfig>, config: &Config) -> Result<Upstrea
 
 /// Checks each leg of the kubelet's way: that it will dial the proxy, and that the masters take it.
 async fn prove(
-    config: &mut Config,
+    config: &Config,
     listen: SocketAddr,
     kubeconfig: Option<Kubeconfig>,
     kubelet: &Kubelet,
@@ -172,7 +215,7 @@ async fn prove(
         // The upstream may be this host's own apiserver, or one master that has since gone.
         others.extend(dials_proxy.then_some(listen));
     }
-    let name = steps::working_name(first, &others, &kubeconfig).await;
+    let name = steps::working_name(first, &others, &kubeconfig, dials_proxy).await;
     let name = name.map_err(|problem| {
         if !kubelet.uses_forward_proxy_for(server) {
             return problem;
@@ -182,9 +225,6 @@ async fn prove(
             .with_help("open a direct way to the masters, or leave this node as it is")
     })?;
     others.retain(|&address| address != listen);
-    if config.discover_endpoints.is_none() && !config.fence() {
-        widen_discovery(config, first, &others, &kubeconfig).await;
-    }
 
     let mut masters = [vec![first], others].concat();
     masters.extend(lifeline_node::find_local(&config.host(), &masters));
@@ -215,43 +255,15 @@ async fn resolve(config: &Config) -> Result<(SocketAddr, Vec<SocketAddr>), Probl
     Ok((first, others.to_vec()))
 }
 
-/// A master's kubeconfig names that master alone, and only the cluster can tell of the others.
-async fn widen_discovery(
-    config: &mut Config,
-    first: SocketAddr,
-    others: &[SocketAddr],
-    kubeconfig: &Kubeconfig,
-) {
-    if !others.is_empty() {
-        return;
-    }
-    let credentials = Credentials::for_probes(kubeconfig);
-    let listed = EndpointsReader::default()
-        .read(&ApiClient::new(first), &credentials)
-        .await;
-    // Any other single address is a load balancer, and the masters behind it may be out of reach.
-    if is_here(first) || listed.is_ok_and(|listed| listed.contains(&first)) {
-        say(&format!(
-            "{first} is one master, so the proxy will ask the cluster for the others."
-        ));
-        config.discover_endpoints = Some(true);
-    } else {
-        say("There is only one address, so nowhere to fail over to. \
-             Consider --upstream or --discover-endpoints.");
-    }
-}
-
-/// It is no reason to stop, since the relay works without it.
-fn warn_unless_fence_works() {
-    match lifeline_fence::check(
-        lifeline_node::fence::OWN_PACKETS,
-        lifeline_node::fence::PODS,
-    ) {
-        // A dry run needs no root.
-        Ok(()) | Err(Fault::NoCapability) => {}
-        Err(fault) => say(&format!(
-            "warning: the fence will not work: {}",
-            fence::explain(fault)
-        )),
-    }
+/// Whether one of `masters` shows this node the cluster's own list.
+async fn can_read_endpoints(route: &KubeletRoute) -> bool {
+    let credentials = Credentials::for_probes(&route.kubeconfig);
+    let read = async |master| {
+        EndpointsReader::default()
+            .read(&ApiClient::new(master), &credentials)
+            .await
+    };
+    select_ok(route.masters.iter().map(|&master| Box::pin(read(master))))
+        .await
+        .is_ok()
 }

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use lifeline_files::MIRROR_VARIABLE;
+use lifeline_node::fence::POD_USER;
 use serde_json::Value;
 
 use super::mounts::Mount;
@@ -11,8 +12,6 @@ use crate::run::USER_VARIABLE;
 
 const IMAGE: &str = concat!("localhost/kube-lifeline:", env!("CARGO_PKG_VERSION"));
 
-/// The next after the helper's.
-const PROXY_USER: u32 = 65522;
 const FENCE_CAPABILITIES: &str = "{drop: [ALL], add: [NET_ADMIN, NET_RAW, BPF, SETUID, SETGID]}";
 
 /// What the fence adds to a pod, for each place in it.
@@ -28,7 +27,7 @@ impl FenceParts {
     fn new() -> FenceParts {
         FenceParts {
             pod: "# The fence finds idle pods' sockets in /proc.\nhostPID: true\n",
-            variable: format!("  - {{name: {USER_VARIABLE}, value: \"{PROXY_USER}\"}}\n"),
+            variable: format!("  - {{name: {USER_VARIABLE}, value: \"{POD_USER}\"}}\n"),
             mounts: "  - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
   - {name: pod-names, mountPath: /var/log/containers, readOnly: true}
 ",

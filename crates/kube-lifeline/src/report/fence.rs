@@ -17,6 +17,8 @@ pub(crate) struct FenceReport {
     /// Whether it is idle because another proxy's fence is at work on the node.
     pub(crate) standing_by: bool,
     pub(crate) problem: Option<Problem>,
+    /// Whether that is no fault, since no setting insists on a fence.
+    pub(crate) forgone: bool,
     pub(crate) service: Option<SocketAddr>,
     pub(crate) fenced: Vec<FencedReport>,
     pub(crate) detour: Option<DetourReport>,
@@ -50,6 +52,7 @@ impl FenceReport {
             active: fence.helper == HelperState::Working,
             standing_by: fence.helper == HelperState::StandingBy,
             problem: fence.problem(),
+            forgone: fence.is_forgone(),
             service: fence.service.address,
             fenced: fenced.collect(),
             detour: fence.detour.map(|(backend, since)| DetourReport {

@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use lifeline_node::{Owner, conntrack};
+use lifeline_node::mirror::Pulse;
+use lifeline_node::{Owner, conntrack, state};
 use lifeline_policy::Tenant;
 use lifeline_problem::{OrProblem, Problem};
 use lifeline_proxy::task::{self, Task};
@@ -20,7 +21,7 @@ use super::blocking::off_thread;
 use super::config_in_force::{Candidate, ConfigInForce};
 use super::handover::Handover;
 use super::listeners::Listeners;
-use super::{fence, successor, survey};
+use super::{balancers, fence, successor, survey};
 use crate::admin;
 use crate::conditions::{SharedConditions, Upgrades};
 use crate::config::{Config, Flags};
@@ -40,7 +41,8 @@ pub(super) struct Running {
     listeners: Listeners,
     conditions: SharedConditions,
     admin: Option<(SocketAddr, Task)>,
-    _survey: Task,
+    mirror: Pulse,
+    _surveys: [Task; 2],
 }
 
 impl Running {
@@ -90,6 +92,7 @@ impl Running {
             started.or_problem("cannot start", "check the limits on tasks and memory")?;
         let config = watch::Sender::new(config);
         let survey = survey::run(handle.clone(), config.subscribe(), conditions.clone());
+        let balancers = balancers::run(handle.clone(), config.subscribe(), conditions.clone());
         let mut running = Running {
             program,
             settings,
@@ -98,7 +101,11 @@ impl Running {
             listeners,
             conditions,
             admin: None,
-            _survey: task::spawn(async move { match survey.await {} }),
+            mirror: Pulse::default(),
+            _surveys: [
+                task::spawn(async move { match survey.await {} }),
+                task::spawn(async move { match balancers.await {} }),
+            ],
         };
         running.put_in_force(candidate)?;
         Ok((running, control, log))
@@ -186,8 +193,7 @@ impl Running {
             return;
         };
         self.settings.keep_if_it_works(&status).await;
-        let conntrack = off_thread(conntrack::full_table).await;
-        self.conditions.borrow_mut().conntrack = conntrack;
+        self.review_host(status.save_problem.clone()).await;
 
         let is_full = status.connections >= status.max_connections;
         let most_connections = status.largest_share.filter(|_| is_full).unzip().0;
@@ -216,6 +222,24 @@ impl Running {
         }
     }
 
+    /// What the proxy needs of the kernel, the disk and the mirror.
+    async fn review_host(&mut self, save_problem: Option<Problem>) {
+        let (config, mut pulse) = (self.config.borrow().clone(), self.mirror);
+        let (conntrack, state, mirror, pulse) = off_thread(move || {
+            let state = config
+                .state_folder()
+                .and_then(|folder| state::check(&folder).err());
+            let mirror = pulse.check(&config.host()).err();
+            (conntrack::full_table(), state, mirror, pulse)
+        })
+        .await;
+        self.mirror = pulse;
+        let mut conditions = self.conditions.borrow_mut();
+        conditions.conntrack = conntrack;
+        conditions.state = state.or(save_problem);
+        conditions.mirror = mirror;
+    }
+
     fn put_in_force(
         &mut self,
         Candidate {
@@ -232,7 +256,7 @@ impl Running {
             );
         }
         self.conditions.borrow_mut().config = problem;
-        self.conditions.borrow_mut().allows_bypass = config.allow_bypass.unwrap_or_default();
+        self.conditions.borrow_mut().allows_bypass = config.allows_bypass();
         self.listeners.serve(bound, &self.handle)?;
         if config.admin() != self.admin.as_ref().map(|(address, _)| *address) {
             self.admin = config.admin().map(|address| {

@@ -1,6 +1,6 @@
 //! On a node that `install` has set up, keeps finding out who goes past the proxy.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -9,26 +9,20 @@ use lifeline_client::names::is_here;
 use lifeline_client::{ApiClient, Credentials, Kubeconfig, service};
 use lifeline_node::fence::FencingMarker;
 use lifeline_node::install::Record;
-use lifeline_node::{ClientFinder, FoundClient};
+use lifeline_node::{ClientFinder, FoundClient, KUBELET};
 use lifeline_problem::Problem;
 use lifeline_proxy::Handle;
 use lifeline_proxy::status::{HelperState, Status};
 use tokio::sync::watch;
 
 use super::blocking::off_thread;
-use crate::conditions::{Coverage, SharedConditions, Unprotected};
+use super::lasting::{BETWEEN_SURVEYS, LASTING, LastingClients, POD_BUDGET};
+use crate::conditions::{Coverage, SharedConditions};
 use crate::config::Config;
 
-const BETWEEN_SURVEYS: Duration = Duration::from_secs(4);
 /// While the kubelet is not seen, so that `status` is right by the time that `install` ends.
 const BETWEEN_SURVEYS_WITHOUT_KUBELET: Duration = Duration::from_secs(1);
-/// A kubelet that restarts, or one `kubectl` command, is over sooner.
-const LASTING: Duration = Duration::from_millis(3500);
-/// For each survey. It is enough for about ten pods.
-const POD_BUDGET: Duration = Duration::from_millis(5);
 const SERVICE_RETRY: Duration = Duration::from_secs(60);
-const MOST_LISTED: usize = 64;
-const KUBELET: &str = "kubelet";
 
 pub(super) async fn run(
     handle: Handle,
@@ -89,8 +83,7 @@ struct Surveyor {
     service: Option<SocketAddr>,
     /// Since when the kubelet has not been going through the proxy.
     kubelet_missed: Option<Instant>,
-    /// Since when each has been going past it.
-    bypassing: BTreeMap<FoundClient, Instant>,
+    bypassing: LastingClients,
 }
 
 impl Surveyor {
@@ -122,35 +115,17 @@ impl Surveyor {
         // A master's own components dial its own apiserver by design, and go down with it.
         let is_elsewhere = |remote| Some(remote) == self.service || !is_here(remote);
         clients.retain(|client| !client.is(KUBELET) && is_elsewhere(client.remote));
-        let with_start = |client| {
-            let since = self.bypassing.get(&client).copied().unwrap_or(now);
-            (client, since)
-        };
-        self.bypassing = clients.into_iter().map(with_start).collect();
+        // The fence is no remedy for those behind a load balancer, which are reported apart.
+        clients.retain(|client| !status.balancers().any(|address| address == client.remote));
 
-        let lasting = self
-            .bypassing
-            .iter()
-            .filter(|(_, since)| has_lasted(**since));
         Some(Coverage {
             kubelet_problem: kubelet_problem
                 .filter(|_| self.kubelet_missed.is_some_and(has_lasted)),
             fenced,
-            unprotected: lasting
-                .take(MOST_LISTED)
-                .map(|(client, _)| describe(client))
-                .collect(),
-            bypass_allowed: config.allow_bypass.unwrap_or_default() || status.observe_only,
+            unprotected: self.bypassing.update(clients),
+            bypass_allowed: config.allows_bypass() || status.lacks_optional_fence(),
             service: self.service,
         })
-    }
-}
-
-fn describe(FoundClient { owner, remote }: &FoundClient) -> Unprotected {
-    Unprotected {
-        client: (owner.as_ref()).map_or("an unknown process".into(), |owner| owner.name.clone()),
-        pid: owner.as_ref().and_then(|owner| owner.pid),
-        address: *remote,
     }
 }
 

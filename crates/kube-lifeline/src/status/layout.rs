@@ -103,13 +103,15 @@ fn backend_row(screen: &mut Screen, backend: &BackendReport, width: usize, proxy
     let head = format!(
         "{home} {address:width$}  {verdict:13}  {since:>5}  {probe:>6}  {connections:>5}{flows}  {source:10} "
     );
-    let why = if backend.home {
-        format!("{evidence}; home")
+    let mut why = evidence.clone();
+    if backend.load_balancer {
+        why += "; load balancer";
+    }
+    if backend.home {
+        why += "; home";
     } else if backend.recovering {
-        format!("{evidence}; not steady yet")
-    } else {
-        evidence.clone()
-    };
+        why += "; not steady yet";
+    }
     let colour = match Verdict::from_name(verdict) {
         Some(Verdict::Ready) => AnsiColor::Green,
         Some(
@@ -202,6 +204,9 @@ fn fence_rows(screen: &mut Screen, proxy: &ProxyReport) {
             head,
             "stands by, since another proxy's is at work on this node",
         );
+    }
+    if fence.forgone {
+        return screen.row(head, "cannot work on this node");
     }
     if !fence.active {
         return screen.row(head, "not working");

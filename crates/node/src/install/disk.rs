@@ -52,6 +52,10 @@ pub(super) fn remove(path: &Path) -> Result<(), Problem> {
     Ok(())
 }
 
+pub(super) fn is_same_file(one: &Path, other: &Path) -> bool {
+    one.canonicalize().ok() == other.canonicalize().ok()
+}
+
 /// Some files as they were before one run.
 pub(super) struct FileBackups(Vec<(PathBuf, Option<Vec<u8>>)>);
 

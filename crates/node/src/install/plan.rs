@@ -11,11 +11,13 @@ use lifeline_fence::has_outdated_helper;
 use lifeline_files::Host;
 use lifeline_problem::{OrProblem, Problem};
 
-use super::disk::{FileBackups, remove, write};
+use super::disk::{FileBackups, is_same_file, remove, write};
+use super::old_proxy::OldProxy;
 use super::record::{BACKUP, Change, INSTALLED, Record, kept};
 use super::repoint::Repoint;
 use super::sign_in::sign_in;
 use super::systemd::{self, SERVICE, SOCKET, THIS_PROGRAM};
+use super::takeover::Displaced;
 use crate::kubelet::Kubelet;
 use crate::port::{self, Holder, Program};
 use crate::systemctl::{KUBELET, is_active, systemctl};
@@ -24,7 +26,11 @@ use crate::systemctl::{KUBELET, is_active, systemctl};
 const KUBELET_SETTLES: Duration = Duration::from_secs(3);
 
 /// Checks that the proxy can have all of `listeners`, and gives the one for the kubelet to dial.
-pub fn check_listeners(listeners: &[SocketAddr], host: &Host) -> Result<SocketAddr, Problem> {
+pub fn check_listeners(
+    listeners: &[SocketAddr],
+    old: Option<&OldProxy>,
+    host: &Host,
+) -> Result<SocketAddr, Problem> {
     let proxy_is_active = systemd::proxy_is_active();
     for &address in listeners {
         port::check_unclaimed(address, host)?;
@@ -33,7 +39,8 @@ pub fn check_listeners(listeners: &[SocketAddr], host: &Host) -> Result<SocketAd
         };
         let is_ours =
             proxy_is_active && matches!(holder.program(), Program::Proxy | Program::Systemd);
-        if !is_ours {
+        let will_be_free = old.is_some_and(|old| old.listeners.contains(&address));
+        if !is_ours && !will_be_free {
             return Err(holder.complaint(address));
         }
     }
@@ -60,6 +67,7 @@ pub struct WantedInstall {
     pub needs_restart: bool,
     /// Whether a later `kubeadm join` is to go through the proxy.
     pub at_join: bool,
+    pub displaces: Option<OldProxy>,
     /// `None` on a node that has yet to join.
     pub route: Option<KubeletRoute>,
 }
@@ -91,6 +99,7 @@ pub struct Plan {
     files: Vec<Change>,
     /// Unit files of an earlier install that are no longer wanted.
     stale: Vec<PathBuf>,
+    displaced: Option<Displaced>,
     proxy: ProxyStep,
     route: Option<KubeletRoute>,
     repoint: Option<Repoint>,
@@ -126,6 +135,7 @@ impl Plan {
             proxy_step(&wanted, &files, &stale)
         };
         Ok(Plan {
+            displaced: wanted.displaces.as_ref().map(Displaced::read).transpose()?,
             proxy,
             record,
             listen: wanted.listen,
@@ -145,6 +155,12 @@ impl Plan {
         let mut steps: Vec<_> = (writes.chain(removals))
             .map(|(verb, path)| format!("{verb} {}", path.display()))
             .collect();
+        steps.extend(self.displaced.iter().map(|old| {
+            format!(
+                "back up and remove {}, which stops that proxy",
+                old.manifest.display()
+            )
+        }));
         steps.extend(match self.proxy {
             ProxyStep::Nothing => None,
             ProxyStep::Reload => Some(format!("reload {SERVICE}")),
@@ -176,9 +192,12 @@ impl Plan {
             return Ok(());
         };
 
-        let put_back = || {
+        let put_back = async || {
             let was_moved = kubeconfig.restore()?;
             if !was_running {
+                if let Some(old) = self.displaced.as_ref().filter(|old| !old.manifest.exists()) {
+                    old.bring_back().await?;
+                }
                 systemd::retire_proxy()?;
             }
             others.restore()?;
@@ -192,7 +211,7 @@ impl Plan {
             }
             Ok::<_, Problem>(())
         };
-        Err(match put_back() {
+        Err(match put_back().await {
             Ok(()) => problem.and("all has been put back"),
             Err(second) => problem.and(format!(
                 "putting it back failed too ({}), so run `kube-lifeline uninstall`",
@@ -207,6 +226,7 @@ impl Plan {
         record.finished = self.steps().is_empty();
         record.listen = self.listen;
         self.files.iter().for_each(|change| record.add(change));
+        record.displaced = self.displaced.clone().or(record.displaced);
         record.save()?;
         self.files.iter().try_for_each(write_new)?;
         self.stale.iter().try_for_each(|path| remove(path))?;
@@ -214,7 +234,17 @@ impl Plan {
         if !self.files.is_empty() || !self.stale.is_empty() || !self.record.finished {
             systemctl(&["daemon-reload"])?;
         }
-        self.update_proxy()?;
+        match &self.displaced {
+            Some(old) if !systemd::socket_is_active() => {
+                enable_units()?;
+                old.give_way().await?;
+            }
+            // Kubespray has put its manifest back, and that pod cannot have the port.
+            old => {
+                old.iter().try_for_each(|old| remove(&old.manifest))?;
+                self.update_proxy()?;
+            }
+        }
 
         if let Some(route) = &self.route {
             // The kubelet is not touched until the new way has been seen to work.
@@ -237,12 +267,16 @@ impl Plan {
             ProxyStep::Upgrade => systemd::upgrade_service(),
             ProxyStep::Restart => systemd::restart_service(),
             ProxyStep::StartBothUnits => {
-                // By force, since the links may lead to units that a package has replaced.
-                systemctl(&["enable", "--force", SOCKET, SERVICE])?;
+                enable_units()?;
                 systemd::restart_proxy()
             }
         }
     }
+}
+
+/// By force, since the links may lead to units that a package has replaced.
+fn enable_units() -> Result<(), Problem> {
+    systemctl(&["enable", "--force", SOCKET, SERVICE])
 }
 
 /// The files to write, and those to remove.
@@ -291,8 +325,8 @@ fn proxy_step(wanted: &WantedInstall, files: &[Change], stale: &[PathBuf]) -> Pr
 
 /// The record has room for one kubeconfig, and `uninstall` would strand the user of another.
 fn check_no_other_is_moved(record: &Record, path: &Path) -> Result<(), Problem> {
-    let is_another = |other: &&PathBuf| other.canonicalize().ok() != path.canonicalize().ok();
-    if let Some(other) = record.kubeconfig.as_ref().filter(is_another)
+    if let Some(other) = &record.kubeconfig
+        && !is_same_file(other, path)
         && Kubeconfig::load(Some(other), &Host::default())
             .is_ok_and(|found| record.points_at_proxy(&found))
     {

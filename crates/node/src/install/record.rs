@@ -11,6 +11,7 @@ use lifeline_problem::{OrProblem, Problem};
 use serde::{Deserialize, Serialize};
 
 use super::disk::{RECORD_FOLDER, read_exactly, write};
+use super::takeover::Displaced;
 use crate::fact;
 use crate::port::{LISTEN, LISTEN_ELSEWHERE};
 
@@ -18,8 +19,8 @@ const RECORD: &str = "record.json";
 /// The kubeconfig as it was, and as `install` left it.
 pub(super) const BACKUP: &str = "kubeconfig.backup";
 pub(super) const INSTALLED: &str = "kubeconfig.installed";
-/// Version 1 also has `proxy_was_running`, which nothing reads.
-const VERSION: u32 = 2;
+/// Version 1 also has `proxy_was_running`, which nothing reads. Version 3 has added `displaced`.
+const VERSION: u32 = 3;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Record {
@@ -30,6 +31,8 @@ pub struct Record {
     pub(super) files: Vec<Change>,
     /// Set once the backup is safe, and before the file is changed.
     pub kubeconfig: Option<PathBuf>,
+    /// The proxy that had the port before. Set before its manifest is removed.
+    pub(super) displaced: Option<Displaced>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -73,6 +76,7 @@ impl Record {
             listen: LISTEN,
             files: Vec::new(),
             kubeconfig: None,
+            displaced: None,
         }
     }
 
@@ -131,13 +135,9 @@ impl Record {
     }
 
     pub(super) fn points_at_proxy(&self, kubeconfig: &Kubeconfig) -> bool {
-        let settings = ResolverSettings {
-            host: Host::default(),
-            nameservers: Vec::new(),
-            // An install that was moving it between the usual two may have been cut short.
-            listeners: vec![self.listen, LISTEN, LISTEN_ELSEWHERE],
-        };
-        settings.is_the_proxy(&kubeconfig.server)
+        // An install that was moving it between the usual two may have been cut short.
+        let listeners = [self.listen, LISTEN, LISTEN_ELSEWHERE];
+        ResolverSettings::of_listeners(&listeners).is_the_proxy(&kubeconfig.server)
     }
 
     /// The record goes first: without it, what is left is only litter.
@@ -153,21 +153,21 @@ mod tests {
 
     const FIRST: &str = include_str!("../../../../tests/fixtures/install-record-v1.json");
     const SECOND: &str = include_str!("../../../../tests/fixtures/install-record-v2.json");
+    const THIRD: &str = include_str!("../../../../tests/fixtures/install-record-v3.json");
 
     #[test]
     fn a_record_of_each_version_opens_whole() {
-        for text in [FIRST, SECOND] {
-            assert_eq!(
-                serde_json::to_value(Record::parse(text).unwrap()).unwrap(),
-                serde_json::from_str::<serde_json::Value>(SECOND).unwrap()
-            );
-        }
+        let opened = |text| serde_json::to_value(Record::parse(text).unwrap()).unwrap();
+        let mut whole: serde_json::Value = serde_json::from_str(THIRD).unwrap();
+        assert_eq!(opened(THIRD), whole);
+        whole["displaced"].take();
+        assert_eq!([opened(FIRST), opened(SECOND)], [whole.clone(), whole]);
     }
 
     #[test]
     fn a_newer_or_damaged_record_is_refused_with_the_way_out() {
         assert!(
-            Record::parse(r#"{"version": 3}"#)
+            Record::parse(r#"{"version": 4}"#)
                 .unwrap_err()
                 .what()
                 .contains("newer release")

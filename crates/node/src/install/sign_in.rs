@@ -1,4 +1,7 @@
 //! Makes the request that the kubelet would, to prove a way before the kubelet is sent along it.
+//!
+//! A kubelet may sign in by means that we lack, such as an exec plugin. TLS passes through the proxy,
+//! so an answer from a server that the kubeconfig trusts is then proof enough.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -14,7 +17,7 @@ use lifeline_problem::Problem;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 enum SignInError {
-    Anonymous(Option<Problem>),
+    Unverified(Problem),
     Status(SocketAddr, u16),
     Request(SocketAddr, RequestError),
 }
@@ -23,12 +26,9 @@ impl SignInError {
     fn explain(self, kubeconfig: &Kubeconfig, name: &str) -> Problem {
         let path = kubeconfig.path.display();
         let (to, problem) = match self {
-            SignInError::Anonymous(why) => {
-                let why =
-                    why.unwrap_or_else(|| Problem::bare("it has no client certificate or token"));
-                let help = "install needs a CA and a valid certificate or token there; \
-                            else edit the kubeconfig by hand";
-                return Problem::new(format!("cannot sign in with {path}: {why}"), help);
+            SignInError::Unverified(why) => {
+                let what = format!("cannot verify the masters with {path}: {}", why.what());
+                return Problem::new(what, "mend its certificate-authority");
             }
             SignInError::Status(to, status) => {
                 let help = format!("check the identity in {path}");
@@ -66,17 +66,18 @@ pub async fn working_name(
     first: SocketAddr,
     others: &[SocketAddr],
     kubeconfig: &Kubeconfig,
+    dials_proxy: bool,
 ) -> Result<String, Problem> {
     let any_accepts = async |name| {
         let backends = [first].into_iter().chain(others.iter().copied());
         let requests = backends.map(|backend| Box::pin(request(backend, kubeconfig, name)));
         select_ok(requests).await.map(drop)
     };
-    // One master's address is not in the others' certificates.
+    // One master's address is not in the others' certificates. That of a proxy is in all of them.
     let own = kubeconfig.verified_name();
     let (mut name, fallback) = match own.parse::<IpAddr>() {
-        Ok(_) => (SERVICE_NAME, own),
-        Err(_) => (own, SERVICE_NAME),
+        Ok(_) if !dials_proxy => (SERVICE_NAME, own),
+        _ => (own, SERVICE_NAME),
     };
     let mut result = any_accepts(name).await;
     if let Err(SignInError::Request(_, RequestError::Certificate(CertificateFault::NameMissing))) =
@@ -91,14 +92,21 @@ pub async fn working_name(
 
 async fn request(to: SocketAddr, kubeconfig: &Kubeconfig, name: &str) -> Result<(), SignInError> {
     let credentials = Credentials::as_client(kubeconfig, name);
-    if credentials.status.identity == Identity::Anonymous {
-        return Err(SignInError::Anonymous(credentials.status.problem.clone()));
+    let status = &credentials.status;
+    if let Some(why) = status
+        .problem
+        .clone()
+        .filter(|_| !status.verified && !kubeconfig.insecure)
+    {
+        return Err(SignInError::Unverified(why));
     }
+    let is_anonymous = status.identity == Identity::Anonymous;
     match ApiClient::new(to)
         .get(&credentials, probes::SIGN_IN, REQUEST_TIMEOUT)
         .await
     {
         Ok(reply) if reply.status == 200 => Ok(()),
+        Ok(reply) if is_anonymous && matches!(reply.status, 401 | 403) => Ok(()),
         Ok(reply) => Err(SignInError::Status(to, reply.status)),
         Err(error) => Err(SignInError::Request(to, error)),
     }

@@ -10,7 +10,7 @@ use lifeline_problem::{OrProblem, Problem};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use crate::port::LISTEN;
-use crate::systemctl::{is_active, property, systemctl};
+use crate::systemctl::{is_active, property, run, systemctl};
 
 pub(super) const SERVICE: &str = "kube-lifeline.service";
 pub(super) const SOCKET: &str = "kube-lifeline.socket";
@@ -124,9 +124,21 @@ pub fn proxy_is_active() -> bool {
     is_active(SOCKET) || is_active(SERVICE)
 }
 
+pub(super) fn socket_is_active() -> bool {
+    is_active(SOCKET)
+}
+
+/// Whether a boot would start it.
+pub fn proxy_is_enabled() -> bool {
+    is_enabled(SOCKET) || is_enabled(SERVICE)
+}
+
+fn is_enabled(unit: &str) -> bool {
+    systemctl(&["is-enabled", "--quiet", unit]).is_ok()
+}
+
 /// Whether both units run, and will after a boot.
 pub(super) fn proxy_is_in_place() -> bool {
-    let is_enabled = |unit| systemctl(&["is-enabled", "--quiet", unit]).is_ok();
     [SOCKET, SERVICE]
         .into_iter()
         .all(|unit| is_active(unit) && is_enabled(unit))
@@ -183,9 +195,45 @@ pub(super) fn upgrade_service() -> Result<(), Problem> {
 
 /// The socket too, since its address may have changed.
 pub(super) fn restart_proxy() -> Result<(), Problem> {
-    systemctl(&["stop", SOCKET, SERVICE])?;
+    stop_proxy()?;
+    start_proxy()
+}
+
+pub(super) fn stop_proxy() -> Result<(), Problem> {
+    systemctl(&["stop", SOCKET, SERVICE])
+}
+
+pub(super) fn start_proxy() -> Result<(), Problem> {
     systemctl(&["start", SOCKET])?;
     systemctl(&["start", SERVICE])
+}
+
+/// Has systemd try to start the socket each second, for two minutes or until this is dropped. So a
+/// port that is given up is taken even if this process is killed.
+pub(super) struct SocketRetry;
+
+impl SocketRetry {
+    const UNIT: &str = "kube-lifeline-takeover.service";
+
+    pub(super) fn start() -> Result<SocketRetry, Problem> {
+        // That of a run which was killed.
+        drop(SocketRetry);
+        let script =
+            format!("for try in $$(seq 120); do sleep 1; systemctl start {SOCKET} && exit; done");
+        let unit = format!("--unit={}", SocketRetry::UNIT);
+        run(
+            "systemd-run",
+            &["--quiet", "--collect", &unit, "sh", "-c", &script],
+        )?;
+        Ok(SocketRetry)
+    }
+}
+
+impl Drop for SocketRetry {
+    fn drop(&mut self) {
+        // It fails if the unit has ended by itself.
+        _ = systemctl(&["stop", SocketRetry::UNIT]);
+    }
 }
 
 /// Stops and disables whichever of the units exist, and removes the saved addresses.

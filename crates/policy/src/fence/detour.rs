@@ -83,12 +83,10 @@ impl Detours {
 /// Whether a client that came now would get a connection, and a process that reads from it.
 pub(super) fn answers(backend: &Backend<'_>, now: Time) -> bool {
     let (seen, rule) = (backend.seen, backend.rule());
-    let is_in_touch = seen.kernel.outage.is_none()
-        && seen.new_connections.failure.is_none()
-        && (seen.readyz.answer.is_some() || backend.works());
+    let is_in_touch = !backend.is_cut_off() && (seen.readyz.answer.is_some() || backend.works());
     // Without PINGs, silence may be a wait for etcd. It takes a verdict then.
     let quiet_since = seen.process_quiet_since().filter(|_| seen.can_ping());
     let is_silent = quiet_since.is_some_and(|since| now - since >= seen.exchange_late_after());
     let can_serve = rule.pods == Pods::LeftAlone || rule.tier <= Tier::NotReady;
-    is_in_touch && !is_silent && can_serve && !backend.is_retired()
+    is_in_touch && !is_silent && can_serve && !backend.member.is_unlisted()
 }

@@ -104,6 +104,7 @@ impl Listing {
             (Source::Endpoints, ..) if now < self.hurried_until || newly_failing => {
                 jitter(rng, ENDPOINTS_HURRIED, 1.0, 1.5)
             }
+            (Source::Endpoints, None, Need::Urgent) => jitter(rng, ENDPOINTS_HURRIED, 1.0, 1.5),
             (Source::Endpoints, ..) => jitter(rng, ENDPOINTS_REFRESH, 0.9, 1.1),
             // Late rather than early: a cache would only repeat its answer.
             (_, Some(answer), Need::Routine) => {

@@ -44,8 +44,15 @@ impl Pool {
     }
 
     /// Call it after [`Pool::configure`], and before the connections are reported.
-    pub fn resume(&mut self, backends: &[Known], orders: FenceOrders, now: Time) {
+    pub fn resume(
+        &mut self,
+        backends: &[Known],
+        missing: &[SocketAddr],
+        orders: FenceOrders,
+        now: Time,
+    ) {
         let now = self.clock.read(now);
+        self.roster.resume(missing, now);
         let addresses = backends.iter().map(|known| known.address);
         self.membership.restore(&addresses.collect::<Vec<_>>(), now);
         for source in self.settings.sources() {
@@ -58,6 +65,7 @@ impl Pool {
         self.review_membership(now);
         for known in backends {
             self.presume(known, now);
+            self.resume_membership(known, &orders, now);
             // It is no change, and so no news.
             let reported = self.reported.entry(known.address);
             reported.and_modify(|reported| *reported = (known.verdict, known.usable));
@@ -67,6 +75,22 @@ impl Pool {
         self.fence.resume(&orders, &recovering, now);
         self.fence_orders = orders;
         self.next_pass = now;
+    }
+
+    /// What the sources alone no longer show.
+    fn resume_membership(&mut self, known: &Known, orders: &FenceOrders, now: Time) {
+        let has_left_its_name =
+            known.verdict == Verdict::Retired && known.sources == [Source::Endpoints];
+        let is_rejected = orders.rejected.iter().any(|it| it.backend == known.address);
+        if has_left_its_name || is_rejected {
+            let name = self
+                .settings
+                .sources()
+                .into_iter()
+                .find(Source::is_upstream);
+            let left = name.filter(|_| has_left_its_name);
+            self.membership.resume_master(known.address, left, now);
+        }
     }
 
     fn presume(&mut self, known: &Known, now: Time) {

@@ -248,7 +248,7 @@ fn a_second_eviction_within_a_minute_needs_15_s_and_drains() {
 #[test]
 fn behind_a_load_balancer_only_the_network_is_evidence() {
     let settings = Settings {
-        load_balancer: true,
+        load_balancer: Some(true),
         ..defaults()
     };
     for fault in [

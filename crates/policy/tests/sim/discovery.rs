@@ -270,7 +270,7 @@ fn a_load_balancer_stands_by_for_the_apiservers_behind_it() {
     world.endpoints = vec![1, 2];
     let settings = Settings {
         discover_endpoints: true,
-        load_balancer: true,
+        load_balancer: Some(true),
         ..defaults()
     };
     let mut world = world.with_node(settings, &[Writer; 20]);

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use lifeline_policy::{Cause, Event, FenceOrders, Probe, Settings, Verdict};
+use lifeline_policy::{Cause, Event, FenceOrders, Probe, Settings, Switch, Verdict};
 
 use crate::master::{Fault, Gate, LosesLarge};
 use crate::node::Habit;
@@ -12,7 +12,7 @@ use crate::world::{FIRST_V6, KUBELET_NAME, NAME, World, address, defaults, maste
 
 pub(crate) fn settings() -> Settings {
     Settings {
-        fence: true,
+        fence: Switch::On,
         discover_endpoints: true,
         ..defaults()
     }
@@ -348,7 +348,7 @@ fn a_load_balancer_that_the_endpoints_list_is_never_rejected() {
         world.publish(&[0, 1]);
         world.endpoints = vec![0, 1];
         let settings = Settings {
-            load_balancer: true,
+            load_balancer: Some(true),
             ..settings()
         };
         let node = world.add_node(settings);

@@ -55,7 +55,13 @@ impl World {
         let recent = |at: Option<Time>, limit| {
             at.is_some_and(|at| resumed || self.now - at <= limit + slack)
         };
+        let has_never_answered = self.nodes[node].probers[&master_at(backend)].pass.is_none();
         let sound = match cause {
+            // The last SYN over a link that has never been measured gets 3 s. A probe must then show
+            // that the witness is still there.
+            Cause::Unreachable if has_never_answered && !recent(heard.accepted_syn, secs(1)) => {
+                recent(heard.accepted_syn, secs(4)) && recent(heard.pass, secs(2))
+            }
             Cause::Unreachable => witness != backend && recent(heard.accepted_syn, secs(1)),
             Cause::Stopping => true,
             Cause::DeadFlow => recent(heard.accepted_syn, secs(1)),

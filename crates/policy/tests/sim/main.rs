@@ -1,5 +1,6 @@
 //! The real policy on simulated time, against simulated masters, packets and clients.
 
+mod announcements;
 mod balance;
 mod blame;
 mod cases;
@@ -17,6 +18,7 @@ mod pods;
 mod probes;
 mod promises;
 mod properties;
+mod set_ups;
 mod twins;
 mod upgrade;
 mod wire;

@@ -9,7 +9,7 @@ use lifeline_policy::*;
 use crate::master::{Fault, Gate, Master};
 use crate::probes::Prober;
 use crate::wire::{Arrival, Segment, Tcp, User};
-use crate::world::{Happening, KUBELET_NAME, World, address, master_at, ms};
+use crate::world::{Happening, KUBELET_NAME, SERVICE, World, address, master_at, ms};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Habit {
@@ -277,6 +277,7 @@ impl World {
                 node.probers.insert(master_at(backend), Prober::default());
                 self.close_unused(index, master_at(backend));
             }
+            Action::Announce { moved, .. } => self.announcements.push((self.now, moved)),
             Action::Note(_) => {}
             Action::SetKeepalive { backend, keepalive } => {
                 node.lenient.remove(&master_at(backend));
@@ -339,6 +340,10 @@ impl World {
             Source::Upstream(name) => {
                 self.lookups.push(self.now);
                 self.zone.get(name)?.clone()
+            }
+            Source::Endpoints if via == Some(SERVICE) => {
+                self.asked_the_service += 1;
+                self.endpoints.clone()
             }
             Source::Endpoints if self.masters[master_at(via?)].fault == Fault::None => {
                 self.endpoints.clone()

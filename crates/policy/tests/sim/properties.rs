@@ -131,8 +131,8 @@ proptest! {
         (last_fault, with_credentials, without) in select(&PROMISES[..]),
     ) {
         let settings = Settings {
-            load_balancer,
-            fence,
+            load_balancer: load_balancer.then_some(true),
+            fence: if fence { lifeline_policy::Switch::On } else { Default::default() },
             discover_endpoints: fence,
             rebalance: rebalance.then_some(secs(20)),
             prefer: prefer.then_some(Prefer::Local),

@@ -16,7 +16,7 @@ impl World {
     pub(crate) fn upgrade(&mut self, settings: Settings) {
         let (identity, now) = (format!("node-{}-0", self.seed), self.now);
         let node = &mut self.nodes[0];
-        let (known, orders) = (node.pool.known(), node.fence.clone());
+        let (known, missing, orders) = (node.pool.known(), node.pool.missing(), node.fence.clone());
         node.pool = Pool::new(identity, self.rng.u64(..), settings, now);
         let credentials = ProbeCredentials {
             anonymous: false,
@@ -24,7 +24,7 @@ impl World {
         };
         node.pool
             .handle(Event::CredentialsChanged(credentials), now);
-        node.pool.resume(&known, orders, now);
+        node.pool.resume(&known, &missing, orders, now);
         node.sockets.retain(|_, tcp| tcp.user != User::SynProbe);
         for (&id, tcp) in &node.sockets {
             if tcp.connected && matches!(tcp.user, User::Client(_)) {

@@ -1,10 +1,10 @@
 //! The simulated cluster, its clock, and the record of what its clients lived through.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use lifeline_policy::{Cause, Cut, FenceOrders, Probe, Protocol, Settings, Time, Verdict};
+use lifeline_policy::{Cause, Cut, FenceOrders, Moved, Probe, Protocol, Settings, Time, Verdict};
 
 use crate::master::{Fault, Gate, Master};
 use crate::node::{Habit, Node, Step};
@@ -12,6 +12,8 @@ use crate::wire::{Arrival, Packet};
 
 pub(crate) const NAME: &str = "api.example:6443";
 pub(crate) const KUBELET_NAME: &str = "api.example";
+pub(crate) const SERVICE: SocketAddr =
+    SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 96)), 443);
 /// Masters from this number on have IPv6 addresses.
 pub(crate) const FIRST_V6: usize = 600;
 
@@ -88,6 +90,8 @@ pub(crate) struct World {
     pub(crate) cuts: Vec<(Time, Cut)>,
     /// Each change of any node's fence.
     pub(crate) fence_orders: Vec<(Time, FenceOrders)>,
+    pub(crate) announcements: Vec<(Time, Vec<Moved>)>,
+    pub(crate) asked_the_service: usize,
     pub(crate) refused: usize,
     pub(crate) lookups: Vec<Time>,
     pub(crate) failed_handshakes: usize,
@@ -128,6 +132,8 @@ impl World {
             served: BTreeMap::new(),
             cuts: Vec::new(),
             fence_orders: Vec::new(),
+            announcements: Vec::new(),
+            asked_the_service: 0,
             refused: 0,
             lookups: Vec::new(),
             failed_handshakes: 0,

@@ -71,7 +71,7 @@ impl Discovery {
             .map(|(source, tracked)| (source, &tracked.history))
     }
 
-    /// `via` is the backend to ask for the cluster's list, and `known` are all the backends.
+    /// `via` is where to ask for the cluster's list, and `known` are all the backends.
     pub(super) fn look_up(
         &mut self,
         source: Source,
@@ -87,6 +87,14 @@ impl Discovery {
                     return;
                 };
                 async move { files.resolver.lookup(&upstream).await }.boxed_local()
+            }
+            (Source::Endpoints, Some(via)) if Some(via) == files.service => {
+                let reader = self.endpoints_reader.clone();
+                async move {
+                    let addresses = reader.read_from_service(via, &files.credentials).await;
+                    screen_endpoints(addresses, &files)
+                }
+                .boxed_local()
             }
             (Source::Endpoints, Some(via)) => {
                 let client = self.endpoints_client(via);
@@ -142,8 +150,12 @@ async fn read_endpoints(
     files: Arc<Files>,
 ) -> Lookup {
     let addresses = reader.read(&client, &files.credentials).await;
+    screen_endpoints(addresses.map_err(Problem::from), &files)
+}
+
+fn screen_endpoints(addresses: Result<Vec<SocketAddr>, Problem>, files: &Files) -> Lookup {
     let answer = addresses.map(|addresses| Answer::whole(addresses, Duration::ZERO));
-    files.resolver.screen(answer.map_err(Problem::from))
+    files.resolver.screen(answer)
 }
 
 async fn find_local(host: Host, known: Vec<SocketAddr>, files: Arc<Files>) -> Lookup {

@@ -6,11 +6,9 @@ mod service;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use crate::task::{self, Task};
-use lifeline_client::Credentials;
 use lifeline_fence::{Detour, Fault, Helper, HelperReport, PodPath, Targets};
 use lifeline_policy::{Cause, FenceOrders, Rejection, Routes};
 use tokio::sync::{oneshot, watch};
@@ -22,7 +20,8 @@ use self::service::ServiceFinder;
 use super::journal::Journal;
 use super::message::{FenceNews, Outbox};
 use crate::carried::{CarriedFence, CarriedHelper, CarriedRejection};
-use crate::status::{CutMode, EntryKind, FenceStatus, HelperState, Rejected};
+use crate::files::Files;
+use crate::status::{CutMode, EntryKind, FenceStatus, HelperState, Rejected, ServiceStatus};
 use crate::sys;
 
 /// Dropping it ends the helper, and so lifts the fence.
@@ -142,8 +141,9 @@ impl Fence {
         }
     }
 
-    pub(super) fn set_mode(&mut self, mode: CutMode) {
+    pub(super) fn configure(&mut self, mode: CutMode, is_optional: bool) {
         self.mode = mode;
+        self.status.is_optional = is_optional;
         self.publish();
     }
 
@@ -162,7 +162,13 @@ impl Fence {
         self.status.helper == HelperState::Working
     }
 
-    pub(super) fn stands_by(&self) -> bool {
+    /// Whether the masters are worth the probes that pods need.
+    pub(super) fn watches_masters(&self) -> bool {
+        let has_failed = matches!(self.status.helper, HelperState::Failed(_));
+        !(self.stands_by() || (self.status.is_optional && has_failed))
+    }
+
+    fn stands_by(&self) -> bool {
         self.status.helper == HelperState::StandingBy
     }
 
@@ -212,8 +218,17 @@ impl Fence {
     }
 
     /// `via` is the backend that is being asked for the cluster's list.
-    pub(super) fn look_for_service(&mut self, via: SocketAddr, credentials: &Arc<Credentials>) {
-        self.service.look(&self.status.service, via, credentials);
+    pub(super) fn look_for_service(&mut self, via: SocketAddr, files: &Files) {
+        if files.service.is_some() {
+            return self.change(|status| {
+                status.service = ServiceStatus {
+                    address: files.service,
+                    problem: None,
+                }
+            });
+        }
+        self.service
+            .look(&self.status.service, via, &files.credentials);
     }
 
     pub(super) fn hear(&mut self, news: FenceNews, journal: &Journal) {

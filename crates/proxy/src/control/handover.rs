@@ -27,6 +27,7 @@ impl Control {
             started: Some(self.started),
             connections: self.path.clients.carry(),
             backends: known.into_iter().map(carry_backend).collect(),
+            missing: self.pool.missing(),
             fence: self.fence.as_ref().map(Fence::carry),
             counters: self.path.metrics.carry(),
             lookup_failures: histories
@@ -72,7 +73,8 @@ impl Control {
             });
         }
 
-        self.pool.resume(&known, orders, self.clock.now());
+        self.pool
+            .resume(&known, &carried.missing, orders, self.clock.now());
     }
 }
 

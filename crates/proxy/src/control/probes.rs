@@ -95,6 +95,12 @@ impl Probes {
         self.backends.keys().copied().collect()
     }
 
+    /// The probes' own, if other requests can share its connection.
+    pub(super) fn shared_client(&self, backend: SocketAddr) -> Option<Rc<ApiClient>> {
+        let client = &self.backends.get(&backend)?.client;
+        (client.protocol() == Some(Protocol::Http2)).then(|| client.clone())
+    }
+
     pub(super) fn socket(&self, backend: SocketAddr) -> Option<SocketState> {
         sys::read_socket(&self.backends.get(&backend)?.client.socket()?)
     }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use lifeline_client::names::{MACHINE_ID, Resolver, Upstream};
-use lifeline_client::{Credentials, Identity};
+use lifeline_client::{Credentials, Identity, service};
 use lifeline_files::Stamps;
 use lifeline_policy::ProbeCredentials;
 
@@ -23,6 +23,8 @@ pub(crate) struct Files {
     pub(crate) resolver: Arc<Resolver>,
     /// By their names in the policy.
     pub(crate) upstreams: BTreeMap<String, Upstream>,
+    /// The Service's address, in a pod whose kubeconfig names the Service.
+    pub(crate) service: Option<SocketAddr>,
     /// What an earlier run saved for the first upstreams that this one had.
     pub(crate) saved: Vec<SocketAddr>,
 }
@@ -80,8 +82,13 @@ impl Reader {
             kubelet_name: self.credentials.verified_name.clone(),
             resolver: self.resolver.clone(),
             upstreams: self.upstreams.clone(),
+            service: self.service(),
             saved: self.saved.clone(),
         }
+    }
+
+    fn service(&self) -> Option<SocketAddr> {
+        service::behind(self.credentials.server.as_ref()?)
     }
 
     pub(super) fn configure(&mut self, options: Options) {
@@ -122,8 +129,12 @@ impl Reader {
         }
     }
 
-    /// Those of the options, or else the kubeconfig's server.
+    /// Those of the options, or else the kubeconfig's server. The Service is none: it is only asked
+    /// for the masters.
     fn choose_upstreams(&mut self) -> Vec<Upstream> {
+        if self.service().is_some() {
+            return self.options.upstreams.clone();
+        }
         let server = self.credentials.server.clone();
         if server
             .as_ref()

@@ -1,0 +1,74 @@
+//! When the cluster is told that this node's clients have been moved.
+//!
+//! Every node sees a master fail at the same moment. So each waits until the clients are back,
+//! writes once for all that it has moved, and only through a master that is well.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::action::{Action, Agenda, Moved};
+use crate::time::{Time, jitter, secs};
+
+const SOONEST: Duration = secs(20);
+/// Over this time, a fleet's Events come at a tenth of the rate of its kubelets' Leases.
+const SPREAD: Duration = secs(100);
+const ONE_IN: Duration = secs(300);
+/// An Event's message must stay short.
+const MOST_BACKENDS: usize = 4;
+
+#[derive(Debug)]
+pub(crate) struct Announcements {
+    rng: Rng,
+    untold: Vec<Moved>,
+    due: Option<Time>,
+    allowed_from: Time,
+}
+
+impl Announcements {
+    pub(crate) fn new(seed: u64) -> Announcements {
+        Announcements {
+            rng: Rng::with_seed(!seed),
+            untold: Vec::new(),
+            due: None,
+            allowed_from: Time::default(),
+        }
+    }
+
+    pub(crate) fn add(&mut self, moved: Moved, now: Time) {
+        let has_room = self.untold.len() < MOST_BACKENDS;
+        let mut untold = self.untold.iter_mut();
+        match untold.find(|each| each.backend == moved.backend) {
+            Some(earlier) => {
+                earlier.connections += moved.connections;
+                earlier.freed += moved.freed;
+            }
+            None => self.untold.extend(has_room.then_some(moved)),
+        }
+        if self.due.is_none() {
+            self.plan(now);
+        }
+    }
+
+    fn plan(&mut self, now: Time) {
+        let soonest = self.allowed_from.max(now + SOONEST);
+        self.due = Some(soonest + jitter(&mut self.rng, SPREAD, 0.0, 1.0));
+    }
+
+    /// `settled` is a backend that has been well for a while, if there is one.
+    pub(crate) fn send(&mut self, settled: Option<SocketAddr>, now: Time, agenda: &mut Agenda) {
+        if self.due.take_if(|due| *due <= now).is_some() {
+            match settled {
+                Some(via) => {
+                    let moved = std::mem::take(&mut self.untold);
+                    agenda.push(Action::Announce { via, moved });
+                    self.allowed_from = now + ONE_IN;
+                }
+                // Drawn again, or the whole fleet would write just as the outage ends.
+                None => self.plan(now),
+            }
+        }
+        agenda.wake_by(self.due);
+    }
+}
