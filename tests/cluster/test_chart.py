@@ -1,17 +1,22 @@
-"""Real helm installs, upgrades and removes the chart, on a node where `install` has put a proxy too."""
+"""What real helm makes of the chart, and what that does on real nodes."""
 
 import json
 import os
 import re
+import shutil
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
+import yaml
+from rig.balancers import load_balancer
 from rig.box import Box
 from rig.clients import Watcher
 from rig.pki import API_NAME
 from rig.pods import SERVICE, Pod, ruleset
-from rig.proxy import read_status
+from rig.proxy import read_admin, read_status
+from rig.readme import command_with
+from rig.registry import registry
 from rig.sandboxed import assert_each_process_has_the_least, assert_frees_and_detours_past_netfilter
 from rig.session import Session
 from rig.shell import DIST, KUBE_BIN, REPOSITORY, attempt, run, wait_for
@@ -21,22 +26,70 @@ pytestmark = pytest.mark.node
 HELM, CHART = os.environ["HELM"], REPOSITORY / "deploy/chart"
 MONITORING = ["--set", "podMonitor.enabled=true,alerts.enabled=true,dashboard.enabled=true"]
 ADMIN_PORT = 7447
+DIGEST = f"sha256:{'0' * 64}"
 
 
-def test_the_chart_is_clean_and_of_this_version():
+def rendered(chart, *flags):
+    return {each["kind"]: each for each in yaml.safe_load_all(run(HELM, "template", chart, *flags)) if each}
+
+
+def test_the_chart_is_clean_of_this_version_and_needs_no_value_and_no_cluster():
     for values in ([], MONITORING):
-        run(HELM, "lint", "--strict", CHART, "--set", f"upstream={API_NAME}", *values)
+        run(HELM, "lint", "--strict", CHART, *values)
     version = re.search(r'^version = "(.*)"', (REPOSITORY / "Cargo.toml").read_text(), re.M)[1]
     assert f"appVersion: {version}\n" in (CHART / "Chart.yaml").read_text()
+    assert "DaemonSet" in rendered(CHART)
+    assert not [path for path in (CHART / "templates").iterdir() if "lookup" in path.read_text()]
+
+
+def test_it_takes_what_charts_take(tmp_path):
+    values = {
+        "affinity": {"nodeAffinity": {}},
+        "podAnnotations": {"note": "a: b\n"},
+        "podLabels": {"team": "1", "app.kubernetes.io/name": "other"},
+        "updateStrategy": {"type": "OnDelete"},
+        "serverName": "api.example",
+        "upstream": "api.example:443",
+    }
+    (tmp_path / "values.yaml").write_text(json.dumps(values))
+    objects = rendered(CHART, "--values", tmp_path / "values.yaml")
+    spec, files = objects["DaemonSet"]["spec"], objects["ConfigMap"]["data"]
+    metadata = spec["template"]["metadata"]
+    assert spec["updateStrategy"]["type"] == "OnDelete" and spec["template"]["spec"]["affinity"] == values["affinity"]
+    assert metadata["annotations"]["note"] == "a: b\n" and metadata["labels"]["team"] == "1"
+    assert spec["selector"]["matchLabels"].items() <= metadata["labels"].items()
+    assert yaml.safe_load(files["kubeconfig.yaml"])["clusters"][0]["cluster"]["tls-server-name"] == "api.example"
+    assert yaml.safe_load(files["config.yaml"])["upstream"] == "api.example:443"
+
+
+@pytest.mark.parametrize(
+    ("values", "image"),
+    [
+        (f"image.tag=1,image.digest={DIGEST}", f"localhost/kube-lifeline:1@{DIGEST}"),
+        ("global.imageRegistry=mirror.example", "mirror.example/kube-lifeline:"),
+        ("global.imageRegistry=mirror.example/,image.repository=old:5000/a/b", "mirror.example/a/b:"),
+        ("global.imageRegistry=mirror.example,image.repository=a/b", "mirror.example/a/b:"),
+    ],
+)
+def test_the_image_is_named_as_the_values_say(values, image):
+    (container,) = rendered(CHART, "--set-string", values)["DaemonSet"]["spec"]["template"]["spec"]["containers"]
+    assert container["image"].startswith(image)
+
+
+def test_as_a_subchart_it_can_be_turned_off(tmp_path):
+    shutil.copytree(CHART, tmp_path / "charts/kube-lifeline")
+    (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: platform, version: 1.0.0}")
+    assert "DaemonSet" in rendered(tmp_path, "--set=kube-lifeline.enabled=true,global.region=north")
+    assert rendered(tmp_path, "--set=kube-lifeline.enabled=false,kube-lifeline.alerts.enabled=true") == {}
 
 
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [
-        ("observeOnly=false", "--set upstream=NAME:PORT"),
-        ("upstream=a,observeonly=true", "observeonly"),
-        ("upstream=a,ports.admin=70000", "admin"),
-        ("upstream=a,config.fence=false", "fence"),
+        ("observeonly=true", "observeonly"),
+        ("ports.admin=70000", "admin"),
+        ("config.fence=false", "fence"),
+        ("image.digest=latest", "digest"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, complaint):
@@ -44,17 +97,46 @@ def test_bad_values_are_refused_by_name(values, complaint):
     assert result.returncode != 0 and complaint in result.stderr, result.stderr
 
 
-def start_controllers(cluster, stack, host):
-    """Those that turn a DaemonSet into a running pod. Gives the kubeconfig that they use."""
-    for node in cluster.api("/api/v1/nodes")["items"]:
-        cluster.api(f"/api/v1/nodes/{node['metadata']['name']}", "DELETE")
-    controllers = "--controllers=daemonset,garbagecollector,root-ca-cert-publisher"
-    flags = [controllers, "--leader-elect=false", f"--root-ca-file={cluster.pki.ca}"]
-    stack.callback(cluster.start_controller_manager(host, f"{API_NAME}:6443", *flags).stop)
-    kubeconfig = host.folder / "controller-manager.conf"
-    scheduler = [KUBE_BIN / "kube-scheduler", f"--kubeconfig={kubeconfig}", "--leader-elect=false", "--secure-port=0"]
-    stack.callback(host.start("scheduler", *scheduler).stop)
-    return kubeconfig
+class Desk:
+    """Where the operator sits. The controllers that turn a DaemonSet into running pods are there too."""
+
+    def __init__(self, cluster, stack):
+        self.host = host = cluster.network.host("desk")
+        for node in cluster.api("/api/v1/nodes")["items"]:
+            cluster.api(f"/api/v1/nodes/{node['metadata']['name']}", "DELETE")
+        controllers = "--controllers=daemonset,garbagecollector,root-ca-cert-publisher"
+        flags = [controllers, "--leader-elect=false", f"--root-ca-file={cluster.pki.ca}"]
+        stack.callback(cluster.start_controller_manager(host, f"{API_NAME}:6443", *flags).stop)
+        kubeconfig = host.folder / "controller-manager.conf"
+        flags = [f"--kubeconfig={kubeconfig}", "--leader-elect=false", "--secure-port=0"]
+        stack.callback(host.start("scheduler", KUBE_BIN / "kube-scheduler", *flags).stop)
+        path = f"PATH={os.path.dirname(HELM)}:{KUBE_BIN}:{os.environ['PATH']}"
+        self.enter = [*host.enter, "env", "-C", REPOSITORY, path, f"KUBECONFIG={kubeconfig}"]
+        self.enter += [f"SSL_CERT_FILE={cluster.pki.ca}", f"HELM_CACHE_HOME={host.folder}"]
+
+    def run(self, *command):
+        return run(*self.enter, *command, timeout=300)
+
+
+@pytest.fixture(scope="module")
+def desk(cluster):
+    cluster.wait_ready()
+    with ExitStack() as stack:
+        yield Desk(cluster, stack)
+
+
+@contextmanager
+def freed_from(cluster, box, pod, victim):
+    """Parts the node from that master, and gives the time that a pod's idle watch took to be freed."""
+    watcher = wait_for("the Service", lambda: Watcher(cluster, pod, lambda: SERVICE).settle(victim.ip))
+
+    def has_its_flow():
+        return any(victim.ip in it["address"] and it["flows"] for it in read_status(box.host, ADMIN_PORT)["backends"])
+
+    wait_for("its flow", has_its_flow)
+    with watcher, cluster.network.parted(box.host, victim.host):
+        start = time.monotonic()
+        yield wait_for("a free watch", lambda: watcher.cut_at)[0] - start
 
 
 def add_prometheus_operators_types(cluster):
@@ -71,67 +153,117 @@ def add_prometheus_operators_types(cluster):
         cluster.api("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", "POST", definition)
 
 
-def test_install_upgrade_and_uninstall(cluster, figure):
-    cluster.wait_ready()
-    desk = cluster.network.host("desk")
-    with ExitStack() as stack:
-        kubeconfig = start_controllers(cluster, stack, desk)
-        add_prometheus_operators_types(cluster)
-        box = stack.enter_context(Box(cluster))
+def test_a_published_chart_is_ready_only_where_it_protects_and_names_who_it_does_not(cluster, desk, figure):
+    with registry(cluster) as name, load_balancer(cluster) as balancer, Box(cluster) as box:
+        # The other architecture needs a cross compiler, and test_arm64.py has it.
+        told = [f"REGISTRY={name}/team", f"ARCHITECTURES={run('dpkg', '--print-architecture').strip()}"]
+        desk.run(*told, "bash", "-c", command_with("packaging/publish"))
+        box.write("/etc/ssl/certs/registry.pem", cluster.pki.ca.read_text(), 0o644)
+        box.join(f"{balancer.ip}:6443", API_NAME)
+        box.start_runtime()
+        box.start_kubelet()
+        box.start_kube_proxy(f"{balancer.ip}:6443", API_NAME)
+        box.wait_ready()
+        pod = Pod(box.host)
+
+        def kubectl(*words):
+            return desk.run("kubectl", "-n", "kube-system", *words)
+
+        def helm_upgrade(*flags):
+            chart = f"oci://{name}/team/charts/kube-lifeline"
+            return attempt(*desk.enter, "helm", "upgrade", "kube-lifeline", chart, "-n", "kube-system", *flags)
+
+        # As under Kubespray, cluster-info names one master. That one is down.
+        down = cluster.masters[0]
+        info = f"--from-literal=kubeconfig={cluster.pki.kubeconfig('none', f'{down.ip}:6443')}"
+        desk.run("kubectl", "-n", "kube-public", "create", "configmap", "cluster-info", info)
+        with cluster.network.parted(box.host, down.host):
+            start = time.monotonic()
+            notes = desk.run(*told, "bash", "-c", command_with("helm install"))
+            figure.note(f"helm install --wait from a registry, with a master down: {time.monotonic() - start:.0f} s")
+            assert read_admin(box.host, "/readyz/fence", ADMIN_PORT) == b"ok\n" and "warning" not in notes
+        image = kubectl("get", "daemonset/kube-lifeline-fence", "-o", "jsonpath={..image}")
+        assert re.fullmatch(rf"{name}/team/kube-lifeline:[0-9.]+@sha256:\w{{64}}", image)
+
+        def summary():
+            return read_status(box.host, ADMIN_PORT)["diagnosis"]["summary"]
+
+        with freed_from(cluster, box, pod, cluster.masters[1]) as seconds:
+            figure("published chart: a pod's idle watch freed", seconds, 4.5)
+        behind = f"not protected, behind the load balancer {balancer.ip}:6443"
+        wait_for("word of the balancer", lambda: behind in summary() and "kubelet" in summary(), 150)
+        assert "kube-proxy" in summary()
+        assert f"fenced client off {cluster.masters[1].ip}:6443" in box.wait_for_event()["message"]
+
+        # A node of a kind that runs no DaemonSet.
+        labels = {"kubernetes.io/os": "linux", "compute-type": "serverless"}
+        cluster.api("/api/v1/nodes", "POST", {"metadata": {"name": "serverless", "labels": labels}})
+        assert helm_upgrade("--wait", "--timeout=5s").returncode != 0
+        term = {"matchExpressions": [{"key": "compute-type", "operator": "NotIn", "values": ["serverless"]}]}
+        affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}}
+        assert helm_upgrade("--wait", f"--set-json=affinity={json.dumps(affinity)}").returncode == 0
+        cluster.api("/api/v1/nodes/serverless", "DELETE")
+
+        # As an admission policy might.
+        patch = [{"op": "remove", "path": "/spec/template/spec/containers/0/securityContext/capabilities/add/0"}]
+        kubectl("patch", "daemonset/kube-lifeline-fence", "--type=json", f"--patch={json.dumps(patch)}")
+        wait_for("the reason", lambda: b"CAP_NET_ADMIN" in read_admin(box.host, "/readyz/fence", ADMIN_PORT), 60)
+        rollout = ["kubectl", "-n", "kube-system", "rollout", "status", "daemonset/kube-lifeline-fence"]
+        assert attempt(*desk.enter, *rollout, "--timeout=8s").returncode != 0
+        desk.run("helm", "uninstall", "kube-lifeline", "-n", "kube-system", "--wait")
+    cluster.api(f"/api/v1/nodes/{box.name}", "DELETE")
+
+
+def test_install_upgrade_and_uninstall_beside_an_installed_proxy(cluster, desk, figure):
+    add_prometheus_operators_types(cluster)
+    desk.run("kubectl", "create", "namespace", "lifeline")
+    with Box(cluster) as box:
         box.join()
         box.start_runtime(*DIST.glob("*.oci.tar"))
         box.start_kubelet()
+        box.start_kube_proxy(f"{API_NAME}:6443")
         box.wait_ready()
-        box.install()
+        box.install("--fence=false")
         pod, before = Pod(box.host), box.snapshot()
 
         def helm(*words):
-            return run(*desk.enter, HELM, f"--kubeconfig={kubeconfig}", "-n", "kube-system", *words, timeout=120)
+            return desk.run("helm", "-n", "lifeline", *words)
 
         def kubectl(*words):
-            return desk.run(KUBE_BIN / "kubectl", f"--kubeconfig={kubeconfig}", "-n", "kube-system", *words)
+            return desk.run("kubectl", "-n", "lifeline", *words)
 
         def status():
             return read_status(box.host, ADMIN_PORT)
 
         def assert_frees_a_pod(victim):
-            watcher = wait_for("the Service", lambda: Watcher(cluster, pod, lambda: SERVICE).settle(victim.ip))
-            wait_for("its flow", lambda: any(victim.ip in it["address"] and it["flows"] for it in status()["backends"]))
-            with watcher, cluster.network.parted(box.host, victim.host):
-                start = time.monotonic()
-                freed = wait_for("a free watch", lambda: watcher.cut_at)[0]
-                figure("chart: a pod's idle watch freed", freed - start, 4.5)
+            with freed_from(cluster, box, pod, victim) as seconds:
+                figure("chart: a pod's idle watch freed", seconds, 4.5)
                 # The fence lets the other proxy's probes pass, so that one sees silence and not a refusal.
                 time.sleep(2)
                 assert "shutting down" not in str(read_status(box.host)["backends"])
 
-        # No value is given, and the Service does not work yet: this node has no kube-proxy.
+        kubectl("label", "namespace", "lifeline", "pod-security.kubernetes.io/enforce=privileged")
         notes = helm("install", "kube-lifeline", CHART, "--wait")
-        assert "those are today's addresses" in notes and "kube-lifeline install" in notes
-        wait_for("the fence", lambda: status()["fence"]["active"] and status()["fence"]["service"], 60)
-        box.start_kube_proxy(f"{API_NAME}:6443")
+        assert "once its pod is Ready" in notes and "no registry has localhost/kube-lifeline" in notes
         assert "healthy" in kubectl("exec", "daemonset/kube-lifeline-fence", "--", "/kube-lifeline", "status")
         assert_frees_a_pod(cluster.masters[1])
         proxy = assert_each_process_has_the_least(box)
         assert box.secrets_within_reach(proxy, "/") == set()
         assert read_status(box.host)["coverage"]["fenced"]
 
-        # kubeadm publishes the masters' name, and the node's own proxy gets a fence too.
-        publish = ["init", "phase", "bootstrap-token", f"--config={cluster.pki.folder}/kubeadm.yaml"]
-        desk.run(KUBE_BIN / "kubeadm", *publish, f"--kubeconfig={kubeconfig}")
-        notes = helm("upgrade", "kube-lifeline", CHART, "--wait", *MONITORING, "--set=shutdownDelaySeconds=10")
-        assert f"first ask https://{API_NAME}:6443" in notes and "warning" not in notes
+        values = f"--set=shutdownDelaySeconds=10,upstream={API_NAME},serverName={API_NAME}"
+        helm("upgrade", "kube-lifeline", CHART, "--wait", *MONITORING, values)
         wait_for(
             "the new pod", lambda: f"{API_NAME}:6443" in str(status()["upstreams"]) and status()["fence"]["service"]
         )
-        with Session(desk, (box.host.ip, ADMIN_PORT), None) as scrape:
+        with Session(desk.host, (box.host.ip, ADMIN_PORT), None) as scrape:
             assert b"kube_lifeline_fence_working 1" in scrape.request("/metrics")[1]
         rules = json.loads(kubectl("get", "prometheusrule/kube-lifeline-fence", "-o", "json"))["spec"]
-        (desk.folder / "rules.json").write_text(json.dumps(rules))
-        assert "SUCCESS" in run("promtool", "check", "rules", desk.folder / "rules.json")
+        (desk.host.folder / "rules.json").write_text(json.dumps(rules))
+        assert "SUCCESS" in run("promtool", "check", "rules", desk.host.folder / "rules.json")
         dashboard = json.loads(kubectl("get", "configmap/kube-lifeline-fence-dashboard", "-o", "json"))["data"]
         assert dashboard["kube-lifeline.json"] == (REPOSITORY / "deploy/dashboard.json").read_text()
-        assert [line for line in box.snapshot()[0].splitlines() if "kube-proxy" not in line] == before[0].splitlines()
+        assert box.snapshot() == before
 
         box.run("kube-lifeline", "install", "--yes", "--fence")
         wait_for("a fence that stands by", lambda: read_status(box.host)["fence"]["standing_by"])

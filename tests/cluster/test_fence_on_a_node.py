@@ -47,7 +47,7 @@ def install_turns_it_on_and_uninstall_leaves_nothing(cluster, box):
     box.start_node().install_package()
     pod, before = start_real_pod(box, {"type": "ptp"}, "10.244.0.2"), box.snapshot()
     box.start_kube_proxy(f"{cluster.masters[1].ip}:6443")
-    for first in (["--fence"], []):
+    for first in ([], ["--fence=false"]):
         box.run("kube-lifeline", "install", "--yes", *first)
         kubelet = box.main_pid("kubelet")
         box.run("kube-lifeline", "install", "--yes", "--fence")

@@ -20,11 +20,6 @@ pytestmark = pytest.mark.node
 
 CONFIG = "/etc/kube-lifeline/config.yaml"
 MANIFEST = "/etc/kubernetes/manifests/bootstrap-apiserver.yaml"
-# Takes the place of systemctl, and kills its caller at one call. A kill by the clock lands elsewhere on each machine.
-KILLING_SYSTEMCTL = """#!/bin/sh
-[ "$*" != "$FATAL_CALL" ] || exec kill -KILL $PPID
-exec /usr/bin/systemctl "$@"
-"""
 
 
 def install(box, *flags):
@@ -49,7 +44,8 @@ def install_converges_and_status_sees_a_rewritten_kubeconfig(cluster, box, figur
     assert install(box, "--max-connections=77") == ("changed", True, True)
     assert install(box) == install(box, "--max-connections=77") == ("unchanged", False, False)
     assert install(box, "--rebalance=10m") == ("changed", False, False)
-    assert install(box, "--fence") == install(box, "--fence=false") == ("changed", False, True)
+    assert install(box, "--fence") == ("changed", False, False)
+    assert install(box, "--fence=false") == ("changed", False, True)
     assert box.attempt("test", "-e", "/etc/systemd/system/kube-lifeline.service.d").returncode != 0
     box.run("systemctl", "disable", "--now", *UNITS)
     assert install(box) == ("changed", False, True)
@@ -83,15 +79,13 @@ def install_finishes_what_a_killed_one_began(cluster, box):
     """With no package, so that install brings the units and the program itself."""
     box.start_node()
     before, original = box.snapshot(), box.run("cat", KUBECONFIG)
-    box.write("/opt/killing/systemctl", KILLING_SYSTEMCTL, 0o755)
 
     def kill_install_at(call, *flags):
-        environment = ["PATH=/opt/killing:/usr/sbin:/usr/bin", f"FATAL_CALL={call}"]
-        result = box.attempt("env", *environment, LIFELINE, "install", "--yes", *flags)
+        result = box.install_killed_at(call, *flags)
         assert result.returncode == -signal.SIGKILL, (call, result)
 
     for call in ("daemon-reload", "start kube-lifeline.service", "restart kubelet.service"):
-        kill_install_at(call)
+        kill_install_at(call, "--fence=false")
     # Every file is right now, but nobody has seen the kubelet come up behind the proxy.
     box.run("systemctl", "stop", "kubelet")
     assert install(box) == ("changed", True, True)
@@ -114,7 +108,7 @@ def install_finishes_what_a_killed_one_began(cluster, box):
 
 
 def a_pod_that_goes_past_the_proxy_is_named_until_the_fence_is_on(cluster, box, figure):
-    box.start_node().install()
+    box.start_node().install("--fence=false")
     pod = Pod(box.host)
     box.start_kube_proxy("127.0.0.1:6443", API_NAME)
     wait_for("the Service", lambda: Session(pod, SERVICE, cluster.context(), timeout=2).request("/version"), 60)

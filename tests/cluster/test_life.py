@@ -21,7 +21,7 @@ def kubeadm(network):
         kubeadm = Kubeadm(network, stack)
         first, second = kubeadm.machine("control"), kubeadm.machine("control")
         kubeadm.init(first)
-        install(second, "--join=control-plane", f"--upstream={NAME}", "--fence")
+        install(second, "--join=control-plane", f"--upstream={NAME}")
         kubeadm.join_as_master(second)
         yield kubeadm
 
@@ -98,7 +98,6 @@ def test_with_no_flags_a_master_knows_the_others_and_the_proxy_can_read_only_the
     install(box)
     everyone = {f"{master.host.ip}:6443" for master in kubeadm.masters}
     wait_for("every master", lambda: {each["address"] for each in read_status(box.host)["backends"]} == everyone)
-    install(box, "--fence")
     assert_protected(kubeadm, box)
 
     folders = ["/etc/kubernetes", "/var/lib/kubelet", "/run/kube-lifeline-mirror", "/var/lib/kube-lifeline-install"]
@@ -112,7 +111,7 @@ def test_with_no_flags_a_master_knows_the_others_and_the_proxy_can_read_only_the
 def test_the_life_of_a_worker(kubeadm):
     box = kubeadm.machine("worker")
     kubeadm.join(box)
-    assert install(box) == "changed"
+    assert install(box, "--fence=false") == "changed"
     box.wait_until_status_says("a dead master would hold", "install --fence", seconds=60)
     assert "kube-proxy (pid" in box.lifeline("doctor")[1]
     kubelet = box.main_pid("kubelet")

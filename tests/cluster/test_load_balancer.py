@@ -1,28 +1,23 @@
-"""--load-balancer, behind a real HAProxy on a virtual address."""
+"""Behind a real HAProxy."""
 
 import json
 import time
-from contextlib import ExitStack
 
 import pytest
+from rig.balancers import load_balancer
+from rig.box import Box
 from rig.clients import Newcomers, Watcher, Writer
-from rig.proxy import Proxy
+from rig.cluster import stopped
+from rig.pki import API_NAME
+from rig.proxy import Proxy, hosts_in_use, read_status
 from rig.shell import run, wait_for
 
 
 @pytest.fixture(scope="module")
 def balancers(cluster):
     """Two hosts with HAProxy, and an address for one of them to hold."""
-    servers = "".join(f"  server {it.host.name} {it.ip}:6443\n" for it in cluster.masters)
-    with ExitStack() as stack:
-        hosts = [cluster.network.host("balancer") for _ in range(2)]
-        for host in hosts:
-            config = host.folder / "haproxy.cfg"
-            config.write_text(
-                f"global\n  maxconn 500\nlisten api\n  bind :6443\n  balance roundrobin\n  timeout connect 1s\n  timeout client 1h\n  timeout server 1h\n{servers}"
-            )
-            stack.callback(host.start("haproxy", "haproxy", "-db", "-f", config).stop)
-        yield hosts
+    with load_balancer(cluster) as one, load_balancer(cluster) as other:
+        yield [one, other]
 
 
 @pytest.fixture
@@ -78,3 +73,33 @@ def test_the_apiservers_come_first_and_doctor_sees_the_balancer(cluster, virtual
         proxy.start(usable=4)
         [endpoints] = [it for it in proxy.status()["upstreams"] if it["name"] == "endpoints"]
         assert len(endpoints["addresses"]) >= 3 and not endpoints["failures"]
+
+
+def test_with_no_flag_the_kubelet_is_freed_from_a_master_that_freezes_behind_it(cluster, balancers, figure):
+    cluster.wait_ready()
+    address = (balancers[0].ip, 6443)
+    with Box(cluster) as box:
+        box.join("{}:{}".format(*address), API_NAME)
+        box.start_runtime()
+        box.start_kubelet()
+        box.install()
+        box.wait_until_status_says()
+        box.wait_for_lease()
+
+        def cuts():
+            events = read_status(box.host)["events"]
+            return [each for each in events if each["kind"] == "cut" and each["client"].startswith("kubelet")]
+
+        victim = cluster.master(hosts_in_use(cluster, box.host)[0].ip)
+        with Writer(cluster, cluster.network.host("control"), lambda: address).settle(victim.ip) as control:
+            with stopped(victim.apiserver):
+                time.sleep(1.5)
+            box.wait_for_lease()
+            assert cuts() == []
+
+            with stopped(victim.apiserver):
+                start = time.time()
+                cut = wait_for("a cut", cuts)[0]
+                figure("frozen behind HAProxy, no flag: the kubelet freed", cut["at"] - start, 3)
+                box.wait_for_lease()
+                assert not control.cut_at and time.monotonic() - control.served_at > 2

@@ -30,7 +30,7 @@ def install_survives_restarts_and_a_dead_master_and_uninstall_restores_the_node(
     assert "--yes" in box.attempt("kube-lifeline", "install").stderr
     assert (box.snapshot(), box.main_pid("kubelet")) == (before, kubelet)
 
-    assert "install --fence" in box.run("kube-lifeline", "install", "--yes")
+    assert "The fence is on" in box.run("kube-lifeline", "install", "--yes")
     assert box.run("stat", "--format=%a", KUBECONFIG) == "600\n"
     installed = box.snapshot()
     assert "Already installed" in box.run("kube-lifeline", "install", "--yes")
@@ -263,7 +263,7 @@ def kubectl_streams_work_through_the_proxy(cluster, box):
 
 
 def it_replaces_an_nginx_on_the_same_port_and_gives_way_to_it_again(cluster, box):
-    """The steps of docs/rollout.md for Kubespray and RKE, whose kubelets dial 127.0.0.1:6443 already."""
+    """The steps of docs/rollout.md for RKE, whose kubelets dial 127.0.0.1:6443 already."""
     module = "load_module /usr/lib/nginx/modules/ngx_stream_module.so; daemon off; events {}"
     box.write(
         "/etc/old.conf",

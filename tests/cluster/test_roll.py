@@ -84,7 +84,7 @@ def start_nodes(cluster, stack, pool):
     def start(box):
         box.start_node()
         if box is not direct:
-            box.install(*(["--upstream", STALE_NAME, "--discover-endpoints"] if box is stale else []))
+            box.install(*(["--upstream", STALE_NAME, "--fence=false"] if box is stale else []))
         box.start_kube_proxy(f"{API_NAME}:6443" if box is direct else "127.0.0.1:6443", API_NAME, old=box is stale)
         box.wait_for_lease()
 

@@ -52,10 +52,8 @@ fn a_kubeconfig_reads_the_same_however_it_is_written() {
             "{}",
             String::from_utf8_lossy(&bytes)
         );
-        assert_eq!(
-            lab.masters[0].requests().last().unwrap(),
-            "/readyz certificate"
-        );
+        let requests = lab.masters[0].requests();
+        assert!(requests.iter().all(|each| each.ends_with(" certificate")));
     }
 }
 

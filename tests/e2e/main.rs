@@ -15,6 +15,7 @@ mod fence;
 mod process;
 mod relay;
 mod saved;
+mod set_ups;
 mod shares;
 mod structure;
 mod upgrade;

@@ -110,7 +110,7 @@ fn dns_wins_over_a_file_that_is_dead_corrupt_or_from_the_future() {
 }
 
 #[test]
-fn a_read_only_folder_or_a_full_disk_gets_one_warning() {
+fn a_read_only_folder_or_a_full_disk_gets_one_warning_and_is_a_finding_until_it_is_mended() {
     isolated(|| {
         for options in ["ro", "size=4k"] {
             let lab = lab_with_state(2);
@@ -126,12 +126,16 @@ fn a_read_only_folder_or_a_full_disk_gets_one_warning() {
             );
             _ = fs::write(folder.join("ballast"), [0; 8192]);
             lab.publish(&lab.masters[..1]);
+            lab.list(&lab.masters[..1]);
             let proxy = lab.launch(&[]);
             proxy.wait_for_log("cannot save addresses");
             lab.publish(&lab.masters);
             proxy.wait_for_usable(2);
             assert!(lab.client().is_served());
             assert_eq!(proxy.log().matches("WARN").count(), 1);
+            let cause = || proxy.status()["diagnosis"]["findings"][0]["cause"].clone();
+            wait_until("a finding", || cause() == "state");
+            assert_eq!(proxy.metric("state_writable"), 0.0);
             assert!(
                 Command::new("umount")
                     .arg(&folder)
@@ -139,6 +143,7 @@ fn a_read_only_folder_or_a_full_disk_gets_one_warning() {
                     .unwrap()
                     .success()
             );
+            wait_until("no finding", || cause().is_null());
         }
     });
 }

@@ -35,6 +35,7 @@ fn is_left(reason: &str, fault: impl Fn(&Apiserver)) {
 #[test]
 fn ready_tls_passes_through_to_the_home_and_the_log_is_quiet() {
     let lab = lab(3);
+    lab.list(&lab.masters);
     let proxy = lab.run(&[]);
     proxy.wait_for_log(&format!("verdict backend={} ", proxy.home()));
     let mut client = lab.client();

@@ -99,6 +99,12 @@ users:
         ));
     }
 
+    /// What every master gives as the cluster's own list.
+    pub fn list(&self, listed: &[Apiserver]) {
+        let addresses: Vec<_> = listed.iter().map(|master| master.address).collect();
+        self.masters.iter().for_each(|each| each.list(&addresses));
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.root.path().join(name)
     }

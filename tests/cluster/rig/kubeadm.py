@@ -19,6 +19,7 @@ NAME = "kubeadm.cluster.example"
 VERSION = "v1.34.3"
 TOKEN, CERTIFICATE_KEY = "abcdef.0123456789abcdef", "0" * 64
 REGISTRY, ETCD_TAG = "localhost/k8s", "3.4.23-0"
+HOLLOW_IMAGE = f"{REGISTRY}/etcd:{ETCD_TAG}"
 PROGRAMS = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"]
 # A box is no whole machine, and has no registry to pull from.
 WAIVED = "--ignore-preflight-errors=SystemVerification,NumCPU,Mem,Swap,ImagePull"
@@ -41,7 +42,7 @@ def hollow_image(archive: Path) -> Path:
         for name in ("bin", "sbin", "lib", "lib64"):
             os.symlink(f"usr/{name}", Path(layer, name))
         arch = run("dpkg", "--print-architecture").strip()
-        command = [str(REPOSITORY / "packaging/oci-archive"), layer, arch, f"{REGISTRY}/etcd:{ETCD_TAG}", "[]"]
+        command = [str(REPOSITORY / "packaging/oci-archive"), layer, arch, HOLLOW_IMAGE, "[]"]
         archive.write_bytes(subprocess.check_output(command))
     return archive
 
@@ -109,7 +110,7 @@ class Kubeadm:
         box.write("/etc/containerd/base.json", json.dumps(base))
         box.start_runtime(self.image, more_config=RUNTIME)
         tag = ["ctr", "-n", "k8s.io", "images", "tag"]
-        box.run(*tag, f"{REGISTRY}/etcd:{ETCD_TAG}", *(f"{REGISTRY}/{name}:{VERSION}" for name in PROGRAMS))
+        box.run(*tag, HOLLOW_IMAGE, *(f"{REGISTRY}/{name}:{VERSION}" for name in PROGRAMS))
         box.run(*tag, BUSYBOX, f"{REGISTRY}/pause:3.10.1")
         box.service("kubelet", KUBELET_COMMAND)
         box.install_package()

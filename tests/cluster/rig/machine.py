@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from .cgroups import joining, scratch_cgroup
 from .network import Host
-from .shell import DIST, KUBE_BIN, OLD_KUBE_BIN, REPOSITORY, Daemon, attempt, run, wait_for
+from .shell import DIST, KUBE_BIN, LIFELINE, OLD_KUBE_BIN, REPOSITORY, Daemon, attempt, run, wait_for
 
 BUSYBOX = "localhost/busybox:test"
 UNITS = ["kube-lifeline.socket", "kube-lifeline.service"]
@@ -40,6 +40,11 @@ KUBELET = {
     "oomScoreAdj": 0,
     "featureGates": {"KubeletInUserNamespace": True},
 }
+# Takes the place of systemctl, and kills its caller at one call. A kill by the clock lands elsewhere on each machine.
+KILLING_SYSTEMCTL = """#!/bin/sh
+[ "$*" != "$FATAL_CALL" ] || exec kill -KILL $PPID
+exec /usr/bin/systemctl "$@"
+"""
 
 
 def busybox_image(archive: Path) -> Path:
@@ -147,6 +152,12 @@ class Machine:
         self.install_package()
         self.run("kube-lifeline", "install", "--yes", *flags)
 
+    def install_killed_at(self, call: str, *flags: str) -> subprocess.CompletedProcess[str]:
+        """`call` is the arguments of a systemctl."""
+        self.write("/opt/killing/systemctl", KILLING_SYSTEMCTL, 0o755)
+        environment = ["PATH=/opt/killing:/usr/sbin:/usr/bin", f"FATAL_CALL={call}"]
+        return self.attempt("env", *environment, LIFELINE, "install", "--yes", *flags)
+
     def lifeline(self, *words: object) -> tuple[int, str]:
         """The exit code, and what it says with its lines joined."""
         result = self.attempt("kube-lifeline", *words)
@@ -184,6 +195,12 @@ class Machine:
         path = f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{self.name}"
         before = wait_for("Lease", lambda: self.api(path))["spec"]["renewTime"]
         wait_for("renewed Lease", lambda: self.api(path)["spec"]["renewTime"] != before, seconds, every=0.3)
+
+    def wait_for_event(self) -> Any:
+        """The first that kube-lifeline has written, found as `kubectl describe node` does."""
+        selector = f"involvedObject.kind=Node,involvedObject.uid={self.name},source=kube-lifeline"
+        path = f"/api/v1/events?fieldSelector={selector}"
+        return wait_for("an Event", lambda: self.api(path)["items"], 240, every=1)[0]
 
     def __enter__(self) -> Self:
         return self

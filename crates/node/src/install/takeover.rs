@@ -22,6 +22,7 @@ use crate::systemctl::{KUBELET, is_active};
 /// A kubelet that misses the change finds it within 20 s, and gives a pod 30 s to stop.
 const LONGEST_CHANGE: Duration = Duration::from_secs(60);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
+const ONE_REQUEST: Duration = Duration::from_millis(300);
 /// The old proxy would cut a connection that it took just before its end. If it is slower to stop
 /// than this, that is the lesser harm.
 const LONGEST_HOLD: Duration = Duration::from_millis(2500);
@@ -58,7 +59,7 @@ impl Displaced {
         let listen = self.listen;
         // Without nftables, clients are refused for that moment.
         let _refusals = Hold::refused(listen.port());
-        let mut all = Hold::all(listen.port()).ok();
+        let mut all = hold_newcomers(listen).await;
         let _fallback = systemd::SocketRetry::start()?;
         remove(&self.manifest)?;
         let start = Instant::now();
@@ -79,6 +80,7 @@ impl Displaced {
     pub(super) async fn bring_back(&self) -> Result<(), Problem> {
         let listen = self.listen;
         let _refusals = Hold::refused(listen.port());
+        let all = hold_newcomers(listen).await;
         // Before the stop, so that the kubelet has something to dial even if this process is killed.
         if !self.manifest.exists() {
             write(&self.manifest, self.text.as_bytes(), self.mode)?;
@@ -86,6 +88,7 @@ impl Displaced {
         if systemd::proxy_is_active() {
             systemd::stop_proxy()?;
         }
+        drop(all);
         // A kubelet that is stopped starts the pod before it needs it.
         if !is_active(KUBELET) || comes_true(|| is_listened_on(listen)).await {
             return Ok(());
@@ -100,6 +103,13 @@ impl Displaced {
             "see `journalctl -u kubelet` for why, such as a missing image or config, and try again",
         ))
     }
+}
+
+/// Returns once those that have just come have had time for a request.
+async fn hold_newcomers(listen: SocketAddr) -> Option<Hold> {
+    let hold = Hold::all(listen.port()).ok()?;
+    tokio::time::sleep(ONE_REQUEST).await;
+    Some(hold)
 }
 
 async fn comes_true(mut condition: impl FnMut() -> bool) -> bool {
