@@ -211,6 +211,7 @@ def test_a_published_chart_is_ready_only_where_it_protects_and_names_who_it_does
         rollout = ["kubectl", "-n", "kube-system", "rollout", "status", "daemonset/kube-lifeline-fence"]
         assert attempt(*desk.enter, *rollout, "--timeout=8s").returncode != 0
         desk.run("helm", "uninstall", "kube-lifeline", "-n", "kube-system", "--wait")
+        wait_for("no pod", lambda: "-fence" not in kubectl("get", "pods", "-o", "name"), 60)
     cluster.api(f"/api/v1/nodes/{box.name}", "DELETE")
 
 

@@ -101,5 +101,6 @@ def test_with_no_flag_the_kubelet_is_freed_from_a_master_that_freezes_behind_it(
                 start = time.time()
                 cut = wait_for("a cut", cuts)[0]
                 figure("frozen behind HAProxy, no flag: the kubelet freed", cut["at"] - start, 3)
-                box.wait_for_lease()
+                wait_for("another master", lambda: set(hosts_in_use(cluster, box.host)) - {victim.host})
+                time.sleep(3)
                 assert not control.cut_at and time.monotonic() - control.served_at > 2

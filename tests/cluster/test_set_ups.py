@@ -3,9 +3,10 @@
 import json
 import signal
 import time
+from contextlib import ExitStack
 
 import pytest
-from rig.balancers import load_balancer, start_as_kubespray_worker
+from rig.balancers import load_balancer, nginx_config, start_as_kubespray_worker
 from rig.box import IDENTITY, KUBECONFIG
 from rig.clients import Newcomers, Watcher, Writer
 from rig.machine import UNITS
@@ -249,6 +250,23 @@ def with_the_fence_on_a_master_that_leaves_dns_is_drained_and_its_pods_stay(clus
         wait_for("a mere note", lambda: "has left its upstream's name" in str(node.status()["diagnosis"]["notes"]))
 
 
+def the_fence_frees_the_clients_of_an_untouched_nginx(cluster):
+    victim, nginx = cluster.masters[0], ("127.0.0.1", 8443)
+    with Node(cluster) as fenced, Node(cluster) as control, ExitStack() as stack:
+        fenced.start()
+        watchers = []
+        for host in (fenced.host, control.host):
+            config = host.folder / "nginx.conf"
+            config.write_text(nginx_config("{}:{}".format(*nginx), [master.ip for master in cluster.masters]))
+            flags = ["-e", "stderr", "-g", f"daemon off; pid {host.folder}/pid;", "-c", config]
+            stack.callback(host.start("nginx", "nginx", *flags).stop, signal.SIGTERM)
+            watcher = wait_for("nginx", lambda host=host: Watcher(cluster, host, lambda: nginx).settle(victim.ip))
+            watchers.append(stack.enter_context(watcher))
+        with cluster.network.parted(victim.host, fenced.host, control.host):
+            wait_for("a free watch", lambda: watchers[0].cut_at)
+            assert not watchers[1].cut_at
+
+
 SIDE_BY_SIDE = [
     the_readmes_install_protects_the_whole_node_and_an_event_tells_of_a_failover,
     where_the_fence_cannot_work_it_is_a_note_unless_it_was_asked_for,
@@ -262,6 +280,7 @@ SIDE_BY_SIDE = [
     a_takeover_that_is_killed_or_an_old_proxy_that_stays_down_strands_no_kubelet,
     a_reload_looks_nothing_up_as_root_and_a_stopped_mirror_is_a_finding,
     with_the_fence_on_a_master_that_leaves_dns_is_drained_and_its_pods_stay,
+    the_fence_frees_the_clients_of_an_untouched_nginx,
 ]
 
 

@@ -23,7 +23,7 @@ def haproxy_config(bind: str, masters: list[str]) -> str:
 
 def nginx_config(bind: str, masters: list[str]) -> str:
     servers = "".join(f"    server {ip}:6443;\n" for ip in masters)
-    head = "load_module /usr/lib/nginx/modules/ngx_stream_module.so;\nuser root;\npid /dev/shm/pid;\nevents {}\n"
+    head = "load_module /usr/lib/nginx/modules/ngx_stream_module.so;\nuser root;\nevents {}\n"
     return f"{head}stream {{\n  upstream api {{\n{servers}  }}\n  server {{ listen {bind}; proxy_pass api; }}\n}}\n"
 
 
@@ -42,8 +42,13 @@ def load_balancer(cluster: Cluster) -> Iterator[Host]:
 def start_as_kubespray_worker(box: Box, kind: str) -> str:
     """`kind` is nginx or haproxy. Gives the path of its manifest. The files are where Kubespray has them."""
     name, file, write, command = {
-        "nginx": ("nginx-proxy", "nginx.conf", nginx_config, ["nginx", "-e", "stderr", "-g", "daemon off;", "-c"]),
-        "haproxy": ("haproxy", "haproxy.cfg", haproxy_config, ["haproxy", "-db", "-f"]),
+        "nginx": (
+            "nginx-proxy",
+            "nginx.conf",
+            nginx_config,
+            ["nginx", "-e", "stderr", "-g", "daemon off; pid /dev/shm/pid;", "-c"],
+        ),
+        "haproxy": ("haproxy", "haproxy.cfg", haproxy_config, ["haproxy", "-W", "-db", "-f"]),
     }[kind]
     box.write(f"/etc/{kind}/{file}", write("127.0.0.1:6443", [it.ip for it in box.cluster.masters]), 0o644)
     # The hollow image borrows all but the last.

@@ -20,7 +20,9 @@ use crate::port::is_listened_on;
 use crate::systemctl::{KUBELET, is_active};
 
 /// A kubelet that misses the change finds it within 20 s, and gives a pod 30 s to stop.
-const LONGEST_CHANGE: Duration = Duration::from_secs(60);
+const LONGEST_STOP: Duration = Duration::from_secs(60);
+/// The kubelet has no proxy meanwhile, and its node must not go NotReady.
+const LONGEST_START: Duration = Duration::from_secs(25);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
 const ONE_REQUEST: Duration = Duration::from_millis(300);
 /// The old proxy would cut a connection that it took just before its end. If it is slower to stop
@@ -63,7 +65,7 @@ impl Displaced {
         let _fallback = systemd::SocketRetry::start()?;
         remove(&self.manifest)?;
         let start = Instant::now();
-        let has_gone = comes_true(|| {
+        let has_gone = comes_true(LONGEST_STOP, || {
             all.take_if(|_| start.elapsed() > LONGEST_HOLD);
             !is_listened_on(listen) || systemd::socket_is_active()
         });
@@ -90,7 +92,7 @@ impl Displaced {
         }
         drop(all);
         // A kubelet that is stopped starts the pod before it needs it.
-        if !is_active(KUBELET) || comes_true(|| is_listened_on(listen)).await {
+        if !is_active(KUBELET) || comes_true(LONGEST_START, || is_listened_on(listen)).await {
             return Ok(());
         }
         remove(&self.manifest)?;
@@ -112,8 +114,8 @@ async fn hold_newcomers(listen: SocketAddr) -> Option<Hold> {
     Some(hold)
 }
 
-async fn comes_true(mut condition: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + LONGEST_CHANGE;
+async fn comes_true(within: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + within;
     while !condition() {
         if Instant::now() > deadline {
             return false;
