@@ -6,10 +6,10 @@ upstream:
 listen: 127.0.0.1:6443
 kubeconfig: /etc/kubernetes/kubelet.conf
 admin: 127.0.0.1:7446
-discover-endpoints: false
-# It takes a restart, and the capabilities of fence.conf. `kube-lifeline install --fence` sees to both.
+discover-endpoints: true
+# true, false or auto. It takes a restart, and the capabilities of fence.conf. `kube-lifeline install --fence` sees to both.
 fence: false
-load-balancer: false
+events: true
 rebalance: off
 observe-only: false
 log-format: text
