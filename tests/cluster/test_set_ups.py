@@ -159,7 +159,8 @@ def a_kubelet_that_signs_in_by_a_plugin_is_protected_and_only_it_runs_that(clust
     box.install()
     box.wait_for_lease()
     stays_healthy(box, 10)
-    assert "readiness is unknown" in box.lifeline("status")[1]
+    said = box.lifeline("status")[1]
+    assert "readiness is unknown" in said and "note: the fence does not protect pods" in said
     with cluster.network.parted(box.host, *wait_for("a master in use", lambda: hosts_in_use(cluster, box.host))):
         wait_for("a cut", lambda: any(event["kind"] == "cut" for event in read_status(box.host)["events"]))
         box.wait_for_lease()

@@ -11,7 +11,7 @@ use crate::docs::with_every_part;
 use crate::{PROGRAM, lab};
 
 /// Each is a flag of the commands with settings, and a key of the config. The value is a valid one.
-const SETTINGS: [(&str, &str); 17] = [
+const SETTINGS: [(&str, &str); 18] = [
     ("upstream", "api.cluster.example"),
     ("listen", "127.0.0.1:6443"),
     ("kubeconfig", "/etc/kubernetes/kubelet.conf"),
@@ -29,6 +29,7 @@ const SETTINGS: [(&str, &str); 17] = [
     ("fence", "false"),
     ("allow-bypass", "true"),
     ("shutdown-delay", "10s"),
+    ("events", "false"),
 ];
 
 /// With the least and the most that each takes.
@@ -57,7 +58,7 @@ const COMMANDS: [(&str, &str); 13] = [
     ("check-port", "127.0.0.1:6443"),
     ("generate", "FOLDER"),
     ("install", "--join=worker"),
-    ("check-config", "--config=FILE"),
+    ("check-config", "--config=FILE --offline"),
     ("upgrade", "--admin=127.0.0.1:7446 --config=FILE --service"),
     // Installed units, and a running proxy of an earlier release, call these.
     ("mirror", "FOLDER --config=FILE"),
@@ -75,11 +76,13 @@ const STATUS_FIELDS: &str = "
     credentials.plugin_skipped credentials.problem
     events.at events.kind events.backend events.detail events.reason events.client
     queued_bytes diagnosis.notes backends.round_trip_seconds fence coverage
-    upgrades.done upgrades.refused upgrades.at upgrades.problem";
+    upgrades.done upgrades.refused upgrades.at upgrades.problem
+    missing behind_balancer backends.load_balancer";
 
 /// With the fence, and after `install`.
 const FURTHER_STATUS_FIELDS: &str = "
     backends.flows fence.standing_by fence.active fence.problem fence.service fence.flows_reset fence.flows_detoured fence.detour fence.fenced fence.pods
+    fence.forgone
     coverage.kubelet_problem coverage.fenced coverage.bypass_allowed coverage.service coverage.unprotected";
 
 const DOCTOR_FIELDS: &str =
@@ -203,7 +206,7 @@ const METRICS: [Metric; 36] = [
 ];
 
 /// With the fence, and after `install`.
-const FURTHER_METRICS: [Metric; 10] = [
+const FURTHER_METRICS: [Metric; 12] = [
     ("kube_lifeline_fence_working", "gauge", "", ""),
     ("kube_lifeline_fence_standing_by", "gauge", "", ""),
     ("kube_lifeline_fence_detour_working", "gauge", "", ""),
@@ -219,6 +222,8 @@ const FURTHER_METRICS: [Metric; 10] = [
     ),
     ("kube_lifeline_kubelet_protected", "gauge", "", ""),
     ("kube_lifeline_bypass_allowed", "gauge", "", ""),
+    ("kube_lifeline_state_writable", "gauge", "", ""),
+    ("kube_lifeline_mirror_working", "gauge", "", ""),
 ];
 
 /// The arguments before `--help` are still parsed, so this tries a command line without carrying it

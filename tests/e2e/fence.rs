@@ -81,3 +81,23 @@ fn an_upgrade_in_place_is_refused_if_it_would_change_the_helper() {
         assert!(client.is_served() && proxy.status()["fence"]["active"] == true);
     });
 }
+
+#[test]
+fn without_the_clusters_list_it_is_a_note_unless_a_setting_insists() {
+    isolated(|| {
+        let lab = lab(2);
+        for user in ["token: refused", "exec: {command: plugin}"] {
+            lab.write("kubelet.conf", lab.kubeconfig(user));
+            for (flag, health) in [("--fence=auto", "healthy"), ("--fence", "degraded")] {
+                let proxy = lab.run(&[flag]);
+                wait_until("word of it", || {
+                    let diagnosis = proxy.status()["diagnosis"].take();
+                    diagnosis["health"] == health
+                        && diagnosis
+                            .to_string()
+                            .contains("the fence does not protect pods")
+                });
+            }
+        }
+    });
+}

@@ -233,6 +233,7 @@ impl Control {
             Message::Event(event) => self.tell_policy(event),
             Message::Resolved(source, lookup) => {
                 self.discovery.record(&source, &lookup);
+                self.tell_fence_of_list();
                 self.tell_policy(Event::Resolved(source, lookup.answer));
             }
             Message::Fence(news) => {
@@ -307,7 +308,14 @@ impl Control {
         self.snapshot
             .send_modify(|snapshot| snapshot.listeners.clone_from(listeners));
         self.discovery.track(settings.sources());
+        self.tell_fence_of_list();
         self.pool.configure(settings, self.clock.now());
+    }
+
+    fn tell_fence_of_list(&mut self) {
+        if let Some(fence) = &mut self.fence {
+            fence.follow_list(self.discovery.can_read_endpoints());
+        }
     }
 
     fn upstream_names(&self) -> Vec<String> {

@@ -98,6 +98,8 @@ pub struct LookupHistory {
 pub struct FenceStatus {
     /// Whether it is on only where it can work.
     pub is_optional: bool,
+    /// Whether it rejects nothing for want of the cluster's list. Only an optional one holds back so.
+    pub lacks_list: bool,
     pub helper: HelperState,
     pub service: ServiceStatus,
     pub rejected: Vec<Rejected>,
@@ -149,6 +151,10 @@ impl FenceStatus {
     pub fn problem(&self) -> Option<Problem> {
         let restart = "restart the proxy";
         match self.helper {
+            HelperState::Starting | HelperState::Working if self.lacks_list => Some(Problem::new(
+                "this node's identity cannot read the cluster's list of masters",
+                "install the Helm chart, which has an identity of its own",
+            )),
             HelperState::Starting | HelperState::Working | HelperState::StandingBy => {
                 let not_freed = || lifeline_node::fence::why_not_freed(self.cover.as_ref()?);
                 self.service.problem.clone().or_else(not_freed)

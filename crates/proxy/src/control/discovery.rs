@@ -65,6 +65,12 @@ impl Discovery {
         self.endpoints_client = None;
     }
 
+    /// False if the cluster's list is not asked for, or has failed and never been read.
+    pub(super) fn can_read_endpoints(&self) -> bool {
+        let history = self.sources.get(&Source::Endpoints).map(|it| &it.history);
+        history.is_some_and(|history| history.answered.is_some() || history.problem.is_none())
+    }
+
     pub(super) fn histories(&self) -> impl Iterator<Item = (&Source, &LookupHistory)> {
         self.sources
             .iter()

@@ -147,6 +147,10 @@ impl Fence {
         self.publish();
     }
 
+    pub(super) fn follow_list(&mut self, is_readable: bool) {
+        self.change(|status| status.lacks_list = status.is_optional && !is_readable);
+    }
+
     pub(super) fn status(&self) -> FenceStatus {
         let mut status = self.status.clone();
         if !self.is_working() {
@@ -343,7 +347,7 @@ impl Fence {
                 wanted.detour = Some(Detour { from, to });
             }
             // One whose upstream or credentials are wrong must not keep a sound one from working.
-            let can_see = self.has_home && service.is_some();
+            let can_see = self.has_home && service.is_some() && !self.status.lacks_list;
             wanted.yields = !can_see && orders.are_passive();
             if !wanted.yields {
                 wanted.suspects.clone_from(&orders.suspects);
