@@ -188,7 +188,7 @@ def takes_over_from(kind):
         refuses_no_client("install")
         assert box.attempt("test", "-e", manifest).returncode == 1
         assert "hold" not in ruleset(box.host, "tables")
-        box.wait_until_status_says(seconds=60)
+        stays_healthy(box, 8)
         status = read_status(box.host)
         assert status["connections"] and "endpoints" in str(status["upstreams"])
         assert "unchanged" in box.run("kube-lifeline", "install", "--yes")

@@ -39,6 +39,7 @@ fn a_config_reads_the_same_however_it_is_written() {
 #[test]
 fn the_example_config_is_valid() {
     let lab = lab(1);
+    lab.list(&lab.masters);
     lab.write(
         "config.yaml",
         repository_file("systemd/config.example.yaml"),

@@ -10,6 +10,7 @@ use fastrand::Rng;
 
 use crate::action::{Action, Agenda, Moved};
 use crate::time::{Time, jitter, secs};
+use crate::verdict::Cause;
 
 const SOONEST: Duration = secs(20);
 /// Over this time, a fleet's Events come at a tenth of the rate of its kubelets' Leases.
@@ -36,19 +37,33 @@ impl Announcements {
         }
     }
 
-    pub(crate) fn add(&mut self, moved: Moved, now: Time) {
-        let has_room = self.untold.len() < MOST_BACKENDS;
-        let mut untold = self.untold.iter_mut();
-        match untold.find(|each| each.backend == moved.backend) {
-            Some(earlier) => {
-                earlier.connections += moved.connections;
-                earlier.freed += moved.freed;
-            }
-            None => self.untold.extend(has_room.then_some(moved)),
+    pub(crate) fn cut(&mut self, backend: SocketAddr, cause: Cause, now: Time) {
+        if let Some(moved) = self.entry(backend, cause, now) {
+            moved.connections += 1;
         }
+    }
+
+    pub(crate) fn freed(&mut self, backend: SocketAddr, cause: Cause, now: Time) {
+        if let Some(moved) = self.entry(backend, cause, now) {
+            moved.freed += 1;
+        }
+    }
+
+    /// `None` if the next Event is full.
+    fn entry(&mut self, backend: SocketAddr, cause: Cause, now: Time) -> Option<&mut Moved> {
         if self.due.is_none() {
             self.plan(now);
         }
+        let is_new = self.untold.iter().all(|each| each.backend != backend);
+        if is_new && self.untold.len() < MOST_BACKENDS {
+            self.untold.push(Moved {
+                backend,
+                cause,
+                connections: 0,
+                freed: 0,
+            });
+        }
+        self.untold.iter_mut().find(|each| each.backend == backend)
     }
 
     fn plan(&mut self, now: Time) {

@@ -13,9 +13,12 @@ pub(crate) fn assign(backends: &mut [Backend<'_>], missing: &[SocketAddr]) {
         any(is_another_way) && !any(|each| each.member.is_endpoint() && each.works());
     let that_way_works = any(|each| is_another_way(each) && each.works());
 
-    let count = |is_so: fn(&Backend<'_>) -> bool| backends.iter().filter(|it| is_so(it)).count();
-    let has_successors = count(is_stale_address)
-        <= count(|each| each.member.is_endpoint() && each.member.names().count() == 0);
+    let is_stale =
+        |each: &Backend<'_>| is_stale_address(each) && !missing.contains(&each.address());
+    let is_new =
+        |each: &&Backend<'_>| each.member.is_endpoint() && each.member.names().count() == 0;
+    let stale = backends.iter().filter(|each| is_stale(each));
+    let has_successors = stale.count() <= backends.iter().filter(is_new).count();
 
     for backend in backends.iter_mut().filter(|each| each.has_fault()) {
         let never_answered = backend.seen.readyz.last_pass.is_none();
@@ -24,10 +27,7 @@ pub(crate) fn assign(backends: &mut [Backend<'_>], missing: &[SocketAddr]) {
             && (never_answered || (backend.is_cut_off() && that_way_works));
         if is_out_of_reach {
             backend.excuse = Some(Excuse::OutOfReach);
-        } else if has_successors
-            && is_stale_address(backend)
-            && !missing.contains(&backend.address())
-        {
+        } else if has_successors && is_stale(backend) {
             backend.excuse = Some(Excuse::Replaced);
         }
     }

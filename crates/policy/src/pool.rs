@@ -11,7 +11,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 pub use self::resume::Known;
-use crate::action::{Action, Agenda, Cut, FenceOrders, Manner, Moved, Note};
+use crate::action::{Action, Agenda, Cut, FenceOrders, Manner, Note};
 use crate::announcements::Announcements;
 use crate::backend::{Backend, BackendView};
 use crate::budget::Hint;
@@ -257,13 +257,7 @@ impl Pool {
     fn freed(&mut self, backend: SocketAddr, now: Time) {
         let mut rejected = self.fence_orders.rejected.iter();
         if let Some(rejection) = rejected.find(|each| each.backend == backend) {
-            let moved = Moved {
-                backend,
-                cause: rejection.cause,
-                connections: 0,
-                freed: 1,
-            };
-            self.announcements.add(moved, now);
+            self.announcements.freed(backend, rejection.cause, now);
         }
     }
 
@@ -473,13 +467,7 @@ impl Pool {
         self.agenda.wake_by(now);
         self.evictions.carried_out(backend, eviction, now);
         if eviction.cause.is_fault() {
-            let moved = Moved {
-                backend,
-                cause: eviction.cause,
-                connections: 1,
-                freed: 0,
-            };
-            self.announcements.add(moved, now);
+            self.announcements.cut(backend, eviction.cause, now);
         }
         self.agenda.push(Action::Cut(Cut {
             connection,

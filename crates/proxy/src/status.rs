@@ -41,9 +41,18 @@ pub struct Status {
 }
 
 impl Status {
+    /// The backends that answer for the masters, and that the cluster does not know as its own. The
+    /// fence never rejects one, whatever `load-balancer` says.
     pub fn balancers(&self) -> impl Iterator<Item = SocketAddr> {
         let views = self.backends.iter().map(|backend| &backend.view);
-        let balancers = views.filter(|view| view.kind == BackendKind::Balancer);
+        let knows_masters = views
+            .clone()
+            .any(|view| view.sources.contains(&Source::Endpoints));
+        let balancers = views.filter(move |view| match view.kind {
+            BackendKind::Balancer => true,
+            BackendKind::Unknown => knows_masters && view.usable,
+            BackendKind::Master => false,
+        });
         balancers.map(|view| view.address)
     }
 

@@ -50,7 +50,10 @@ def start_as_kubespray_worker(box: Box, kind: str) -> str:
         ),
         "haproxy": ("haproxy", "haproxy.cfg", haproxy_config, ["haproxy", "-W", "-db", "-f"]),
     }[kind]
-    box.write(f"/etc/{kind}/{file}", write("127.0.0.1:6443", [it.ip for it in box.cluster.masters]), 0o644)
+    # With both families, as for a dual-stack cluster. Go then prefers ::1.
+    binds = "127.0.0.1:6443; listen [::1]:6443" if kind == "nginx" else "127.0.0.1:6443"
+    box.run("sh", "-c", "echo '::1 localhost' >>/etc/hosts")
+    box.write(f"/etc/{kind}/{file}", write(binds, [it.ip for it in box.cluster.masters]), 0o644)
     # The hollow image borrows all but the last.
     paths = dict(enumerate(["/usr", "/etc/passwd", "/etc/group", f"/etc/{kind}"]))
     container = {

@@ -98,10 +98,14 @@ impl Surveyor {
         };
         let now = Instant::now();
         let masters = status.backends.iter().map(|backend| backend.view.address);
-        let servers = masters.chain(self.service).chain([listen]).collect();
+        let servers = masters
+            .chain(self.service)
+            .chain([listen])
+            .chain(status.listen.clone())
+            .collect();
         let mut clients = self.finder.on_host(&servers);
 
-        let kubelet_problem = kubelet_problem(config, listen, &clients);
+        let kubelet_problem = kubelet_problem(config, listen, status, &clients);
         self.kubelet_missed =
             (kubelet_problem.as_ref()).map(|_| self.kubelet_missed.unwrap_or(now));
         let has_lasted = |since: Instant| now - since >= LASTING;
@@ -132,6 +136,7 @@ impl Surveyor {
 fn kubelet_problem(
     config: &Config,
     listen: SocketAddr,
+    status: &Status,
     clients: &BTreeSet<FoundClient>,
 ) -> Option<Problem> {
     let run_install = "run `kube-lifeline install`";
@@ -144,7 +149,10 @@ fn kubelet_problem(
     }
     // Where the kernel names no owner, any client may be the kubelet.
     let may_be_kubelet = |client: &FoundClient| client.is(KUBELET) || client.owner.is_none();
-    if (clients.iter()).any(|client| client.remote == listen && may_be_kubelet(client)) {
+    // The name localhost can lead to a listener of either family.
+    let is_relayed =
+        |client: &FoundClient| client.remote == listen || status.listen.contains(&client.remote);
+    if (clients.iter()).any(|client| is_relayed(client) && may_be_kubelet(client)) {
         return None;
     }
     Some(match clients.iter().find(|client| client.is(KUBELET)) {

@@ -255,6 +255,8 @@ fn a_list_of_addresses_learns_of_a_new_master_and_lets_the_old_one_go_also_after
     let new = world.join();
     assert_eq!(world.verdict(new), Some(Verdict::Ready));
     assert_eq!((world.blamed(), restart(&mut world)), (vec![], vec![]));
+    world.power_off(1);
+    assert_eq!(world.blamed(), [1]);
 }
 
 #[test]
