@@ -107,7 +107,7 @@ mod tests {
   upstream kube_apiserver {
     least_conn;
     server 10.0.0.1:6443 max_fails=1;
-    # server 10.0.0.9:6443;
+    # server 10.0.0.8:6443; server 10.0.0.9:6443;
     server [fd00::2]:6443; server third.example:6443;
   }
   server {
