@@ -191,8 +191,8 @@ def test_a_published_chart_is_ready_only_where_it_protects_and_names_who_it_does
         with freed_from(cluster, box, pod, cluster.masters[1]) as seconds:
             figure("published chart: a pod's idle watch freed", seconds, 4.5)
         behind = f"not protected, behind the load balancer {balancer.ip}:6443"
-        wait_for("word of the balancer", lambda: behind in summary() and "kubelet" in summary(), 150)
-        assert "kube-proxy" in summary()
+        words = [behind, "kubelet", "kube-proxy"]
+        wait_for("word of the balancer", lambda: all(word in summary() for word in words), 150)
         assert f"fenced client off {cluster.masters[1].ip}:6443" in box.wait_for_event()["message"]
 
         # A node of a kind that runs no DaemonSet.
