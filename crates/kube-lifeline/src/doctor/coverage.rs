@@ -32,7 +32,7 @@ pub(super) fn check(setup: &Setup, exams: &[Exam], findings: &mut Findings) {
     if setup.is_fenced() || coverage.is_some_and(|coverage| coverage.fenced) {
         return findings.ok(
             "bypass",
-            "whoever connects past the proxy is left to the fence",
+            "whoever connects straight to a master is left to the fence",
         );
     }
     let examined = exams.iter().map(|exam| exam.address);
