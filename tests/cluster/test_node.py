@@ -155,7 +155,10 @@ def a_node_boots_with_dns_down_and_removing_the_package_does_not_strand_it(clust
         )
         box.run("systemctl", "start", "kubelet")
         box.wait_for_lease()
-        assert {source for it in read_status(box.host)["backends"] for source in it["sources"]} == {"saved", "endpoints"}
+        assert {source for it in read_status(box.host)["backends"] for source in it["sources"]} == {
+            "saved",
+            "endpoints",
+        }
     box.run("dpkg", "--remove", "kube-lifeline")
     assert box.run("cat", KUBECONFIG) == original and not any(map(box.is_active, UNITS))
     box.wait_for_lease()
