@@ -2,6 +2,7 @@
 //!
 //! No concern reaches into another. What one must know of the others is passed to it here.
 
+mod cuts;
 mod resume;
 
 use std::collections::BTreeMap;
@@ -11,21 +12,20 @@ use std::time::Duration;
 use fastrand::Rng;
 
 pub use self::resume::Known;
-use crate::action::{Action, Agenda, Cut, FenceOrders, Manner, Note};
+use crate::action::{Action, Agenda, FenceOrders, Note};
 use crate::announcements::Announcements;
 use crate::backend::{Backend, BackendView};
 use crate::budget::Hint;
 use crate::client::AbandonedHandshakes;
-use crate::connections::{Connections, FIRST_LOOK, WriteFinding};
-use crate::event::{ConnectionId, Event, HandshakeEnd};
-use crate::evictions::{Eviction, Evictions};
+use crate::connections::{Connections, FIRST_LOOK};
+use crate::event::{Event, HandshakeEnd};
+use crate::evictions::Evictions;
 use crate::excuses;
 use crate::fence::{FencePolicy, Review, Survey};
-use crate::gauges::{Gauges, SocketState};
+use crate::gauges::Gauges;
 use crate::membership::{Membership, Need};
 use crate::monitor::Monitor;
 use crate::probe::SynOutcome;
-use crate::recorder::Observation;
 use crate::retention::{self, SavedAddresses};
 use crate::roster::Roster;
 use crate::routes::Routes;
@@ -365,21 +365,6 @@ impl Pool {
         self.announcements.send(settled, now, &mut self.agenda);
     }
 
-    /// The backend's eviction has changed from `former`.
-    fn start_eviction(&mut self, backend: SocketAddr, former: Option<Eviction>, now: Time) {
-        let wanted = self.evictions.for_relay(backend, now);
-        match wanted {
-            Some(reset) if reset.span.is_zero() => {
-                for id in self.connections.on(backend) {
-                    self.cut(id, backend, reset, Manner::Reset, now);
-                }
-            }
-            _ => self
-                .connections
-                .replan(backend, former, wanted, now, &mut self.rng),
-        }
-    }
-
     fn order_fence(&mut self, review: Review, now: Time) {
         // The concerns that came before must see which backends have clients now.
         if self.connections.set_behind_fence(review.behind_fence) {
@@ -389,94 +374,6 @@ impl Pool {
             self.fence_orders = review.orders;
             self.agenda.push(Action::Fence(self.fence_orders.clone()));
         }
-    }
-
-    fn check_connections(&mut self, gauges: &impl Gauges, now: Time) {
-        while let Some((id, backend)) = self.connections.first_due(now) {
-            let is_member = self.reported.contains_key(&backend);
-            let Some(socket) = gauges.connection(id).filter(|_| is_member) else {
-                self.connections.close(id);
-                continue;
-            };
-            self.check_writes(id, backend, socket, now);
-            let eviction = self.evictions.for_relay(backend, now);
-            let manner = self.connections.check_drain(
-                id,
-                socket,
-                eviction,
-                &self.routes,
-                now,
-                &mut self.rng,
-            );
-            if let Some((eviction, manner)) = eviction.zip(manner) {
-                self.cut(id, backend, eviction, manner, now);
-            }
-        }
-    }
-
-    fn check_writes(
-        &mut self,
-        id: ConnectionId,
-        backend: SocketAddr,
-        socket: SocketState,
-        now: Time,
-    ) {
-        self.monitor
-            .record(backend, Observation::RoundTrip(socket.round_trip), now);
-        let limits = self.monitor.write_limits(backend, now);
-        match self.connections.check_writes(id, socket, limits, now) {
-            None | Some(WriteFinding::Pending) => {}
-            Some(WriteFinding::Answered) => {
-                self.monitor.hint(backend, Hint::Replied, now);
-                self.agenda.push(Action::AwaitWrite(id));
-            }
-            Some(WriteFinding::ReplyLate) => self.monitor.hint(backend, Hint::ReplyLate, now),
-            Some(WriteFinding::ReplyOverdue) => {
-                self.monitor.hint(backend, Hint::ReplyOverdue, now);
-                self.agenda.push(Action::AwaitWrite(id));
-            }
-            Some(WriteFinding::Unacknowledged { since }) => {
-                self.monitor.suspect(backend, since, now)
-            }
-            Some(WriteFinding::DeadFlow {
-                since,
-                could_be_loss,
-            }) => {
-                if could_be_loss && !self.monitor.knows_loss(backend, now, &mut self.agenda) {
-                    return;
-                }
-                // The backend itself will do, since the fault is the flow's alone.
-                if let Some(witness) = self.monitor.any_that_accepts(now, &mut self.agenda) {
-                    let eviction = Eviction::of_dead_flow(witness, since);
-                    self.cut(id, backend, eviction, Manner::Reset, now);
-                }
-            }
-        }
-    }
-
-    fn cut(
-        &mut self,
-        connection: ConnectionId,
-        backend: SocketAddr,
-        eviction: Eviction,
-        manner: Manner,
-        now: Time,
-    ) {
-        self.connections.close(connection);
-        // It may have been the backend's last.
-        self.agenda.wake_by(now);
-        self.evictions.carried_out(backend, eviction, now);
-        if eviction.cause.is_fault() {
-            self.announcements.cut(backend, eviction.cause, now);
-        }
-        self.agenda.push(Action::Cut(Cut {
-            connection,
-            backend,
-            cause: eviction.cause,
-            witness: eviction.witness,
-            after: now - eviction.since,
-            manner,
-        }));
     }
 }
 

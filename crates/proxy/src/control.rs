@@ -10,6 +10,8 @@ mod journal;
 mod message;
 mod probes;
 mod readings;
+mod report;
+mod settings;
 
 use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
@@ -20,9 +22,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use lifeline_client::Identity;
 use lifeline_fence::{Fault, Helper};
-use lifeline_policy::{Action, Answer, Cut, Event, Note, Pool, Settings, Source, Switch, Verdict};
+use lifeline_policy::{Action, Cut, Event, Note, Pool, Settings, Verdict};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
@@ -41,7 +42,7 @@ use crate::files::{Files, Watcher};
 use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::saved::Saver;
-use crate::status::{BackendStatus, CutMode, SourceStatus, Status};
+use crate::status::CutMode;
 use crate::sys;
 
 /// How often unused memory is given back, and the watchdog is fed. That is done when the loop is
@@ -277,76 +278,6 @@ impl Control {
         }
     }
 
-    fn apply_options(&mut self) {
-        self.path.resources.set_limit(self.options.max_connections);
-        if self.flows.set_mode(self.cut_mode()) {
-            self.watch_spared(|_| true);
-        }
-        let mode = self.cut_mode();
-        let wanted = &self.options.policy;
-        if wanted.fence != Switch::Off {
-            let without_helper = || Fence::without_helper(self.outbox.clone());
-            let fence = self.fence.get_or_insert_with(without_helper);
-            fence.configure(mode, wanted.fence == Switch::Auto);
-        } else {
-            self.fence = None;
-        }
-        // No cluster shows its list to anonymous callers, and each try would be in its audit log.
-        let may_get_list = self.options.needs_endpoints
-            || self.files.credentials.status.identity != Identity::Anonymous;
-        let settings = Settings {
-            upstreams: self.upstream_names(),
-            discover_endpoints: wanted.discover_endpoints && may_get_list,
-            service: self.files.service,
-            fence: match &self.fence {
-                Some(fence) if fence.watches_masters() => wanted.fence,
-                _ => Switch::Off,
-            },
-            ..wanted.clone()
-        };
-        let listeners = &self.options.resolver.listeners;
-        self.snapshot
-            .send_modify(|snapshot| snapshot.listeners.clone_from(listeners));
-        self.discovery.track(settings.sources());
-        self.tell_fence_of_list();
-        self.pool.configure(settings, self.clock.now());
-    }
-
-    fn tell_fence_of_list(&mut self) {
-        if let Some(fence) = &mut self.fence {
-            fence.follow_list(self.discovery.can_read_endpoints());
-        }
-    }
-
-    fn upstream_names(&self) -> Vec<String> {
-        self.files.upstreams.keys().cloned().collect()
-    }
-
-    fn follow_files(&mut self) {
-        let before = std::mem::replace(&mut self.files, self.watcher.current());
-        if self.files.resolver != before.resolver {
-            self.tell_policy(Event::ResolverChanged);
-        }
-        if !Arc::ptr_eq(&self.files.credentials, &before.credentials) {
-            if self.files.credentials.status != before.credentials.status {
-                journal::log_credentials(&self.files.credentials.status);
-            }
-            self.discovery.credentials_changed();
-            self.tell_policy(Event::CredentialsChanged(self.files.probe_credentials()));
-        }
-        if before.upstreams.is_empty() {
-            self.restore_saved();
-        }
-        self.apply_options();
-    }
-
-    fn restore_saved(&mut self) {
-        let saved = Answer::whole(self.files.saved.clone(), Duration::ZERO);
-        if let Some(saved) = self.files.resolver.screen(Ok(saved)).answer {
-            self.pool.restore(&saved.addresses, self.clock.now());
-        }
-    }
-
     async fn perform(&mut self, actions: Vec<Action>) {
         // Before any yield: a write that came between the policy's look and this would go untimed.
         for action in &actions {
@@ -455,59 +386,6 @@ impl Control {
     fn watch_spared(&mut self, is_chosen: impl Fn(SocketAddr) -> bool) {
         for (id, backend) in self.flows.take_spared(is_chosen) {
             self.tell_policy(Event::Opened(id, backend));
-        }
-    }
-
-    fn status(&mut self) -> Status {
-        let now = SystemTime::now();
-        let snapshot = self.snapshot.borrow();
-        let home = snapshot.routes.home();
-        let backends = self.pool.backends().into_iter().map(|view| BackendStatus {
-            since: self.journal.verdict_since(view.address).unwrap_or(now),
-            probe_time: self.probes.last_time(view.address),
-            connections: snapshot
-                .links
-                .get(&view.address)
-                .map_or(0, |link| link.flows()),
-            flows: (self.fence.as_ref()).and_then(|fence| fence.flows_on(view.address)),
-            home: home == Some(view.address),
-            view,
-        });
-        let mut backends: Vec<_> = backends.collect();
-        backends.sort_by_key(|backend| backend.view.address);
-        let sources = self
-            .discovery
-            .histories()
-            .map(|(source, history)| SourceStatus {
-                source: source.clone(),
-                next_lookup: self
-                    .pool
-                    .next_lookup(source)
-                    .map(|at| now + (at - self.clock.now())),
-                history: history.clone(),
-                is_optional: *source == Source::Endpoints
-                    && !self.options.needs_endpoints
-                    && self.files.service.is_none(),
-            });
-        Status {
-            now,
-            started: self.started,
-            listen: self.options.listen.clone(),
-            own_addresses: self.options.resolver.listeners.clone(),
-            observe_only: self.options.observe_only,
-            connections: self.path.resources.open(),
-            max_connections: self.path.resources.limit(),
-            largest_share: self.path.clients.largest_share(),
-            queued_bytes: self.path.queues.total(),
-            over_memory_share: self.path.queues.over_share(),
-            backends,
-            missing: self.pool.missing(),
-            save_problem: self.saver.problem(),
-            sources: sources.collect(),
-            handshakes_abandoned: self.pool.handshakes_abandoned(self.clock.now()),
-            credentials: self.files.credentials.status.clone(),
-            fence: self.fence.as_ref().map(Fence::status),
-            journal: self.journal.entries(),
         }
     }
 }
