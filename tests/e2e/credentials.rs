@@ -40,6 +40,7 @@ fn a_kubeconfig_reads_the_same_however_it_is_written() {
         format!("{several:#}").replace("  ", "\t"),
         absolute,
     ];
+    let mut earlier_probes = 0;
     for bytes in as_people_save_it(&usual)
         .into_iter()
         .chain(json.map(String::into_bytes))
@@ -54,6 +55,12 @@ fn a_kubeconfig_reads_the_same_however_it_is_written() {
         );
         let requests = lab.masters[0].requests();
         assert!(requests.iter().all(|each| each.ends_with(" certificate")));
+        let probes = requests
+            .iter()
+            .filter(|each| *each == "/readyz certificate");
+        let probes = probes.count();
+        assert!(probes > earlier_probes);
+        earlier_probes = probes;
     }
 }
 
