@@ -30,13 +30,6 @@ def stays_healthy(box, seconds):
         assert [each for each in findings if " is slow " not in each["message"]] == []
 
 
-def start_node_dialling(box, server):
-    box.join(server, API_NAME)
-    box.start_runtime()
-    box.start_kubelet()
-    box.wait_ready()
-
-
 def assert_removal_is_refused(box, why):
     before = box.snapshot()
     for command in (["kube-lifeline", "uninstall", "--yes"], ["dpkg", "--remove", "kube-lifeline"]):
@@ -113,7 +106,7 @@ def no_removal_leaves_a_kubelet_that_named_localhost_before_with_nothing_to_dial
 
 def nor_one_whose_only_master_has_gone_since(cluster, box):
     first = cluster.masters[1]
-    start_node_dialling(box, f"{first.ip}:6443")
+    box.start_node(f"{first.ip}:6443", API_NAME)
     box.install()
     wait_for("every master", lambda: len(read_status(box.host)["backends"]) == 3)
     with cluster.network.parted(box.host, first.host):
@@ -129,7 +122,7 @@ def behind_a_balancer_it_goes_to_the_masters_once_it_can_and_blames_none_until_t
             return [each["address"] for each in read_status(box.host)["backends"] if each["connections"]]
 
         with cluster.network.parted(box.host, *(master.host for master in cluster.masters)):
-            start_node_dialling(box, address)
+            box.start_node(address, API_NAME)
             box.install()
             stays_healthy(box, 15)
             assert in_use() == [address] and "cannot reach the masters" in box.lifeline("status")[1]

@@ -9,11 +9,10 @@ use netlink_socket2::NetlinkSocket;
 use crate::batch::{Batch, Ending};
 use crate::expression::Expression;
 use crate::rules::{
-    ACK, Chain, DESTINATION_PORT, FIRST, FLAGS, Hook, Kind, RST, SEQUENCE, SOURCE_PORT, is_tcp,
-    tcp_has,
+    Chain, DESTINATION_PORT, FIRST, FLAGS, Hook, Kind, SEQUENCE, SOURCE_PORT, is_tcp, tcp_has,
 };
+use crate::segment::{ACK, RST, SYN};
 
-const SYN: u8 = 0x02;
 /// The same in every network namespace.
 const LOOPBACK_INDEX: u32 = 1;
 

@@ -10,6 +10,7 @@ use netlink_bindings::nftables::{CtDirection, CtKeys, MetaKeys, PayloadBase};
 
 use crate::expression::{Expression, Register};
 use crate::message::{LEASE, Signature};
+use crate::segment::{ACK, RST};
 
 /// It holds `tcp` while the helper renews it. No rule acts on a flow without that.
 pub(crate) const LEASE_SET: &CStr = c"lease";
@@ -32,15 +33,13 @@ const FREED_LASTS: Duration = Duration::from_secs(3);
 const PROTOCOL_TYPE: u32 = 12;
 const PORT_TYPE: u32 = 13;
 
-/// Offsets and flags of a TCP header.
+/// Offsets in a TCP header.
 pub(crate) const SOURCE_PORT: u32 = 0;
 pub(crate) const DESTINATION_PORT: u32 = 2;
 pub(crate) const SEQUENCE: u32 = 4;
 const ACKNOWLEDGEMENT: u32 = 8;
 pub(crate) const FLAGS: u32 = 13;
 const WINDOW: u32 = 14;
-pub(crate) const RST: u8 = 0x04;
-pub(crate) const ACK: u8 = 0x10;
 
 /// Of `ct state` and of `ct status`.
 const ESTABLISHED: u32 = 1 << 1;

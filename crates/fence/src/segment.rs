@@ -8,9 +8,9 @@ use etherparse::{Ipv6Header, TcpHeader};
 /// The longest IPv4 header, and the fixed part of a TCP header.
 pub(crate) const LONGEST_HEADERS: usize = 60 + TcpHeader::MIN_LEN;
 const TTL: u8 = 64;
-const SYN: u8 = 0x02;
-const RST: u8 = 0x04;
-const ACK: u8 = 0x10;
+pub(crate) const SYN: u8 = 0x02;
+pub(crate) const RST: u8 = 0x04;
+pub(crate) const ACK: u8 = 0x10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Segment {

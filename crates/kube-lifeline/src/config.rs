@@ -5,11 +5,12 @@ mod values;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
 use lifeline_client::names::{ResolverSettings, Upstream};
-use lifeline_client::{Kubeconfig, KubeconfigError};
+use lifeline_client::{Credentials, Kubeconfig, KubeconfigError};
 use lifeline_files::yaml::{self, YamlFault};
 use lifeline_files::{Host, MIRROR_VARIABLE};
 use lifeline_policy::{MAX_BACKENDS, Settings, Switch, Timings};
@@ -292,6 +293,11 @@ impl Config {
     /// A proxy that only observes has promised to protect nobody.
     pub(crate) fn allows_bypass(&self) -> bool {
         self.allow_bypass == Some(true) || self.observe_only == Some(true)
+    }
+
+    /// This blocks.
+    pub(crate) fn probe_credentials(&self) -> Option<Arc<Credentials>> {
+        Some(Credentials::for_probes(&self.load_kubeconfig().ok()?))
     }
 
     pub(crate) fn state_folder(&self) -> Option<PathBuf> {

@@ -5,8 +5,9 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use lifeline_problem::plain;
+use procfs::ProcResult;
 use procfs::net::TcpState;
-use procfs::process::{FDInfo, FDTarget};
+use procfs::process::FDTarget;
 
 pub struct TcpSocket {
     pub local: SocketAddr,
@@ -57,17 +58,18 @@ pub(crate) fn tcp_sockets_beside(pid: i32) -> Vec<TcpSocket> {
 
 /// Of this process's sockets.
 pub(crate) fn own_inodes() -> BTreeSet<u64> {
-    let descriptors = procfs::process::Process::myself().and_then(|own| own.fd());
-    let inode = |descriptor: FDInfo| match descriptor.target {
+    socket_inodes(procfs::process::Process::myself()).collect()
+}
+
+fn socket_inodes(process: ProcResult<procfs::process::Process>) -> impl Iterator<Item = u64> {
+    let descriptors = process
+        .and_then(|process| process.fd())
+        .into_iter()
+        .flatten();
+    descriptors.filter_map(|descriptor| match descriptor.ok()?.target {
         FDTarget::Socket(inode) => Some(inode),
         _ => None,
-    };
-    descriptors
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(inode)
-        .collect()
+    })
 }
 
 pub fn processes() -> impl Iterator<Item = Process> {
@@ -84,10 +86,7 @@ pub fn processes() -> impl Iterator<Item = Process> {
 impl Process {
     /// Without root, this finds none for other users' processes.
     pub fn first_held<'a>(&self, sockets: &'a [TcpSocket]) -> Option<&'a TcpSocket> {
-        let descriptors = procfs::process::Process::new(self.pid).and_then(|process| process.fd());
-        descriptors.ok()?.flatten().find_map(|descriptor| {
-            let mut sockets = sockets.iter();
-            sockets.find(|socket| descriptor.target == FDTarget::Socket(socket.inode))
-        })
+        socket_inodes(procfs::process::Process::new(self.pid))
+            .find_map(|inode| sockets.iter().find(|socket| socket.inode == inode))
     }
 }

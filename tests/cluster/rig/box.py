@@ -62,8 +62,8 @@ class Box(Machine):
         )
         self.service("kube-proxy", f"{program} {KUBE_PROXY_FLAGS} --kubeconfig=/etc/kubernetes/kube-proxy.conf")
 
-    def start_node(self) -> Self:
-        self.join()
+    def start_node(self, server: str = "", name: str = "") -> Self:
+        self.join(server, name)
         self.start_runtime()
         self.start_kubelet()
         self.wait_ready()

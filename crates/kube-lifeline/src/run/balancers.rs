@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use lifeline_client::names::is_here;
-use lifeline_client::{ApiClient, Credentials, RequestError, probes};
+use lifeline_client::{ApiClient, RequestError, probes};
 use lifeline_node::ClientFinder;
 use lifeline_policy::BackendKind;
 use lifeline_proxy::Handle;
@@ -110,7 +110,7 @@ impl Search {
 
 /// `None` if that cannot be told just now. Credentials go only to a server that the CA vouches for.
 async fn is_this_cluster(address: SocketAddr, config: Config) -> Option<bool> {
-    let read = move || Some(Credentials::for_probes(&config.load_kubeconfig().ok()?));
+    let read = move || config.probe_credentials();
     let credentials = off_thread(read).await.filter(|it| it.status.verified)?;
     let client = ApiClient::new(address);
     match client

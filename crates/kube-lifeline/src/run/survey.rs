@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use lifeline_client::names::is_here;
-use lifeline_client::{ApiClient, Credentials, Kubeconfig, service};
+use lifeline_client::{ApiClient, Kubeconfig, service};
 use lifeline_node::fence::FencingMarker;
 use lifeline_node::install::Record;
 use lifeline_node::{ClientFinder, FoundClient, KUBELET};
@@ -51,12 +51,7 @@ pub(super) async fn run(
 
             if let Some(via) =
                 via.filter(|_| lacks_service && Instant::now() >= next_service_lookup)
-                && let Ok(credentials) = off_thread(move || {
-                    for_service
-                        .load_kubeconfig()
-                        .map(|found| Credentials::for_probes(&found))
-                })
-                .await
+                && let Some(credentials) = off_thread(move || for_service.probe_credentials()).await
             {
                 next_service_lookup = Instant::now() + SERVICE_RETRY;
                 surveyor.service = service::address(&ApiClient::new(via), &credentials)
