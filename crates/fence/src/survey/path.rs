@@ -19,8 +19,12 @@ pub(super) struct Listed {
 impl Listed {
     /// `flow` has this socket's local address.
     pub(super) fn match_with(&mut self, flow: &TrackedFlow) {
-        // Two sockets can share a local address, if they dial different ones.
-        if self.server.is_some_and(|server| server != flow.server) {
+        // Two sockets can share a local address, if they dial different ones. So a flow with both of
+        // this one's ends counts over any other, whichever conntrack lists first.
+        let has_both_ends = flow.dialled == self.client.dialled && !flow.has_zone;
+        let is_ruled_out =
+            self.is_tracked_as_dialled() || self.server.is_some_and(|server| server != flow.server);
+        if is_ruled_out && !has_both_ends {
             return;
         }
         self.server = Some(flow.server);
@@ -139,6 +143,28 @@ mod tests {
                 expected,
                 "{name}"
             );
+        }
+    }
+
+    #[test]
+    fn a_flow_from_the_same_port_to_another_address_does_not_hide_a_sockets_own() {
+        for other in ["10.0.0.99:6443", MASTER] {
+            for is_own_first in [true, false] {
+                let mut socket = socket(SERVICE, &[]);
+                let mut flows = [(other, other), (SERVICE, MASTER)];
+                flows.rotate_left(is_own_first.into());
+                for (dialled, server) in flows {
+                    socket.match_with(&TrackedFlow {
+                        client: socket.client.local,
+                        dialled: dialled.parse().unwrap(),
+                        server: server.parse().unwrap(),
+                        phase: Phase::Open,
+                        has_zone: false,
+                    });
+                }
+                assert!(socket.is_tracked_as_dialled(), "{flows:?}");
+                assert_eq!(socket.server, MASTER.parse().ok());
+            }
         }
     }
 
