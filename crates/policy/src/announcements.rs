@@ -3,12 +3,13 @@
 //! Every node sees a master fail at the same moment. So each waits until the clients are back,
 //! writes once for all that it has moved, and only through a master that is well.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::action::{Action, Agenda, Moved};
+use crate::action::{Action, Agenda, Moved, Rejection};
 use crate::time::{Time, jitter, secs};
 use crate::verdict::Cause;
 
@@ -23,6 +24,8 @@ const MOST_BACKENDS: usize = 4;
 pub(crate) struct Announcements {
     rng: Rng,
     untold: Vec<Moved>,
+    /// Why each backend was last rejected. The fence may report a client after the rejection's end.
+    rejected_for: BTreeMap<SocketAddr, Cause>,
     due: Option<Time>,
     allowed_from: Time,
 }
@@ -32,6 +35,7 @@ impl Announcements {
         Announcements {
             rng: Rng::with_seed(!seed),
             untold: Vec::new(),
+            rejected_for: BTreeMap::new(),
             due: None,
             allowed_from: Time::default(),
         }
@@ -43,10 +47,21 @@ impl Announcements {
         }
     }
 
-    pub(crate) fn freed(&mut self, backend: SocketAddr, cause: Cause, now: Time) {
-        if let Some(moved) = self.entry(backend, cause, now) {
+    pub(crate) fn rejected(&mut self, rejections: &[Rejection]) {
+        let causes = rejections.iter().map(|each| (each.backend, each.cause));
+        self.rejected_for.extend(causes);
+    }
+
+    pub(crate) fn freed(&mut self, backend: SocketAddr, now: Time) {
+        if let Some(&cause) = self.rejected_for.get(&backend)
+            && let Some(moved) = self.entry(backend, cause, now)
+        {
             moved.freed += 1;
         }
+    }
+
+    pub(crate) fn remove(&mut self, backend: SocketAddr) {
+        self.rejected_for.remove(&backend);
     }
 
     /// `None` if the next Event is full.

@@ -208,7 +208,7 @@ impl Pool {
                         .replan(backend, former, wanted, now, &mut self.rng);
                 }
             }
-            Event::Freed(backend) => self.freed(backend, now),
+            Event::Freed(backend) => self.announcements.freed(backend, now),
             Event::FenceLapsed => {
                 for backend in self.fence.lapsed(now) {
                     self.monitor.request_readyz(backend);
@@ -254,13 +254,6 @@ impl Pool {
         self.monitor.hint(end.backend, Hint::ConnectFailed, now);
     }
 
-    fn freed(&mut self, backend: SocketAddr, now: Time) {
-        let mut rejected = self.fence_orders.rejected.iter();
-        if let Some(rejection) = rejected.find(|each| each.backend == backend) {
-            self.announcements.freed(backend, rejection.cause, now);
-        }
-    }
-
     fn review_membership(&mut self, now: Time) {
         let is_idle = |backend| self.connections.count(backend) == 0;
         let works = |backend| {
@@ -283,6 +276,7 @@ impl Pool {
             Note::Removed { backend } => {
                 self.monitor.remove(backend);
                 self.reported.remove(&backend);
+                self.announcements.remove(backend);
             }
             _ => {}
         }
@@ -370,6 +364,7 @@ impl Pool {
         if self.connections.set_behind_fence(review.behind_fence) {
             self.agenda.wake_by(now);
         }
+        self.announcements.rejected(&review.orders.rejected);
         if review.orders != self.fence_orders {
             self.fence_orders = review.orders;
             self.agenda.push(Action::Fence(self.fence_orders.clone()));

@@ -34,6 +34,25 @@ fn one_event_tells_of_all_that_a_failure_moved_from_20_to_125_s_after_it() {
 }
 
 #[test]
+fn a_pod_that_was_freed_counts_though_its_master_is_back_before_the_fence_reports_it() {
+    let mut world = World::fenced(1, &[]);
+    world.set(0, Fault::BlackHole);
+    world.run(secs(5));
+    world.set(0, Fault::None);
+    world.run(secs(3));
+    world.tell(0, Event::Freed(address(0)));
+    world.run(secs(125));
+    let wanted = Moved {
+        backend: address(0),
+        cause: Cause::Unreachable,
+        connections: 0,
+        freed: 1,
+    };
+    let told = Vec::from_iter(world.announcements.iter().map(|(_, moved)| &moved[..]));
+    assert_eq!(told, [[wanted]]);
+}
+
+#[test]
 fn masters_that_fail_in_turn_get_one_event_in_five_minutes() {
     let mut world = World::settled(1, &[Writer]);
     for _ in 0..60 {
