@@ -1,6 +1,7 @@
 """The fence is never worse than no fence. Each trouble meets a control node too, or a client that has no fence."""
 
 import signal
+import socket
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -71,19 +72,28 @@ def a_connection_that_waits_for_a_vanished_master_takes_the_detour_though_no_mas
                 assert cluster.certificates[session.certificate] != victim.ip
 
 
-def a_new_connection_from_the_port_of_one_that_was_reset_takes_the_detour(cluster):
-    victim = cluster.masters[0]
-    with Node(cluster) as node, ExitStack() as stack:
-        with Watcher(cluster, node.start().pod, node.by_service).settle(victim.ip) as watcher:
-            address = watcher.session.socket.getsockname()
-            stack.enter_context(cluster.network.parted(node.host, victim.host))
-            wait_for("a free watch", lambda: watcher.cut_at)
-        # Conntrack would keep the old flow for 10 s.
-        time.sleep(2)
-        with node.pod.socket() as again:
-            again.settimeout(5)
+def a_new_connection_from_the_port_of_an_old_one_takes_the_detour(cluster):
+    """Conntrack outlasts a socket that was reset, and one that went without a word, as with its pod."""
+    victim, tcp_repair = cluster.masters[0], 19
+
+    def connect_from(place, address):
+        with place.socket() as again:
+            again.settimeout(10)
             again.bind(address)
-            assert again.connect_ex(node.service) == 0
+            return again.connect_ex(node.service)
+
+    with Node(cluster) as node, ExitStack() as stack:
+        node.start()
+        gone = {}
+        for place in (node.pod, node.host):
+            with Watcher(cluster, place, node.by_service).settle(victim.ip).session as session:
+                gone[place] = session.socket.getsockname()
+                session.socket.setsockopt(socket.IPPROTO_TCP, tcp_repair, 1)
+        with Watcher(cluster, node.pod, node.by_service).settle(victim.ip) as watcher:
+            reset = watcher.session.socket.getsockname()
+            stack.enter_context(cluster.network.parted(node.host, victim.host))
+            wait_for("a free watch", lambda: watcher.cut_at, every=0.01)
+        assert [connect_from(*each) for each in [(node.pod, reset), *gone.items()]] == [0, 0, 0]
 
 
 def a_load_balancer_that_the_endpoints_list_is_never_rejected(cluster):
@@ -179,7 +189,7 @@ SIDE_BY_SIDE = [
     a_master_that_refuses_the_kubelets_certificate_keeps_its_pods,
     no_new_connection_fails_when_the_master_of_the_detour_stops_listening,
     a_connection_that_waits_for_a_vanished_master_takes_the_detour_though_no_master_has_a_route_to_pods,
-    a_new_connection_from_the_port_of_one_that_was_reset_takes_the_detour,
+    a_new_connection_from_the_port_of_an_old_one_takes_the_detour,
     a_load_balancer_that_the_endpoints_list_is_never_rejected,
     a_master_that_has_left_every_list_is_watched_while_it_has_flows,
     pytest.param(so_it_is_where_conntrack_has_no_flow_to_count, marks=pytest.mark.by_hand),

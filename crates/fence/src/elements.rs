@@ -22,12 +22,16 @@ pub(crate) fn keys(listing: &IterableSetelemListAttrs<'_>) -> Vec<Vec<u8>> {
     keys.collect()
 }
 
+/// From a key of an address and a port.
+pub(crate) fn address(key: &[u8]) -> Option<SocketAddr> {
+    let (address, &[high, low, ..]) = key.split_last_chunk::<4>()?;
+    Some((ip(address)?, u16::from_be_bytes([high, low])).into())
+}
+
 /// From a key of two addresses and a port.
 pub(crate) fn client_and_server(key: &[u8]) -> Option<(IpAddr, SocketAddr)> {
-    let (addresses, &[high, low, ..]) = key.split_last_chunk::<4>()?;
-    let (client, server) = addresses.split_at(addresses.len() / 2);
-    let port = u16::from_be_bytes([high, low]);
-    Some((ip(client)?, (ip(server)?, port).into()))
+    let (client, server) = key.split_at(key.len().checked_sub(4)? / 2);
+    Some((ip(client)?, address(server)?))
 }
 
 fn ip(octets: &[u8]) -> Option<IpAddr> {

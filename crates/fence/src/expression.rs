@@ -38,7 +38,7 @@ pub(crate) enum Expression {
         into: Register,
     },
     /// Clears every other bit of the value just loaded.
-    Mask(u32),
+    Mask(Vec<u8>),
     /// The rule goes on only if the value just loaded is this.
     Equals(Vec<u8>),
     /// The rule goes on only if the key just loaded is in the set.
@@ -89,16 +89,16 @@ impl Expression {
                 .push_len(length)
                 .push_dreg(into.0)
                 .end_nested(),
-            Expression::Mask(bits) => element
+            Expression::Mask(ref bits) => element
                 .nested_data_bitwise()
                 .push_sreg(first)
                 .push_dreg(first)
-                .push_len(4)
+                .push_len(bits.len() as u32)
                 .nested_mask()
-                .push_value(&bits.to_ne_bytes())
+                .push_value(bits)
                 .end_nested()
                 .nested_xor()
-                .push_value(&[0; 4])
+                .push_value(&vec![0; bits.len()])
                 .end_nested()
                 .end_nested(),
             Expression::Equals(ref value) => element

@@ -10,7 +10,7 @@ use netlink_bindings::nftables::{CtDirection, CtKeys, MetaKeys, PayloadBase};
 
 use crate::expression::{Expression, Register};
 use crate::message::{LEASE, Signature};
-use crate::segment::{ACK, RST};
+use crate::segment::{ACK, RST, SYN};
 
 /// It holds `tcp` while the helper renews it. No rule acts on a flow without that.
 pub(crate) const LEASE_SET: &CStr = c"lease";
@@ -26,8 +26,8 @@ const BEFORE_OTHER_SNAT: i32 = 90;
 
 /// It need only last from one chain to the next, and its port may soon be another process's.
 const OWN_LASTS: Duration = Duration::from_millis(500);
-/// The helper reads the set at least twice in that time.
-const FREED_LASTS: Duration = Duration::from_secs(3);
+/// The helper reads a set at least twice in that time.
+const NOTE_LASTS: Duration = Duration::from_secs(3);
 
 /// The numbers by which the `nft` program knows these types.
 const PROTOCOL_TYPE: u32 = 12;
@@ -55,10 +55,11 @@ pub(crate) struct Family {
     pub(crate) detour: &'static CStr,
     /// That map's keys. Only since Linux 6.5 can a rule use a map as a set.
     pub(crate) detoured: &'static CStr,
-    /// The rules fill these two: with the flows of kube-lifeline's own, and with the clients that
-    /// they have reset.
+    /// The rules fill these three: with the flows of kube-lifeline's own, with the clients that they
+    /// have reset, and with those whose SYN conntrack would send to a dead master.
     own: &'static CStr,
     pub(crate) freed: &'static CStr,
+    pub(crate) misled: &'static CStr,
     address_length: u32,
     /// The number by which the `nft` program knows the address's type.
     address_type: u32,
@@ -77,6 +78,7 @@ pub(crate) const FAMILIES: [Family; 2] = [
         detoured: c"detoured4",
         own: c"own4",
         freed: c"freed4",
+        misled: c"misled4",
         address_length: 4,
         address_type: 7,
         ttl_offset: 8,
@@ -92,6 +94,7 @@ pub(crate) const FAMILIES: [Family; 2] = [
         detoured: c"detoured6",
         own: c"own6",
         freed: c"freed6",
+        misled: c"misled6",
         address_length: 16,
         address_type: 8,
         ttl_offset: 7,
@@ -149,8 +152,9 @@ pub(crate) fn sets() -> Vec<Set> {
                 name: family.freed,
                 key_type: (address_type << 6 | address_type) << 6 | PORT_TYPE,
                 key_length: 2 * address_length + 4,
-                shape: dynamic(FREED_LASTS, 1024),
+                shape: dynamic(NOTE_LASTS, 1024),
             },
+            of_endpoints(family.misled, dynamic(NOTE_LASTS, 1024)),
         ]);
     }
     sets
@@ -199,6 +203,7 @@ pub(crate) fn chains(own: Signature, lease_port: u16) -> Vec<Chain> {
     ];
     let rejects = [
         each(&Family::reject_addressed),
+        each(&Family::hold_misled),
         each(&Family::reject_translated),
         each(&Family::drop_refusal),
     ];
@@ -254,7 +259,7 @@ pub(crate) fn tcp_has(offset: u32, value: &[u8]) -> Rule {
 fn flow_has(key: CtKeys, bits: u32, value: u32) -> Rule {
     vec![
         Expression::Conntrack(key, None, Register::FIRST),
-        Expression::Mask(bits),
+        Expression::Mask(bits.to_ne_bytes().into()),
         Expression::Equals(value.to_ne_bytes().into()),
     ]
 }
@@ -388,6 +393,34 @@ impl Family {
             self.leads_to(self.rejected),
             is_leased(),
             vec![Expression::Goto(RESET_CHAIN)],
+        ])
+    }
+
+    /// `ip daddr . tcp dport @detoured4 tcp flags & (syn | ack) == syn ct reply ip saddr .
+    /// ct reply proto-src @dead4 meta l4proto @lease update @misled4 { ct original ip saddr . tcp sport }
+    /// drop`.
+    ///
+    /// Conntrack sends a SYN where the last connection from its port went. The helper has it forget
+    /// that, and the client's next SYN takes the detour.
+    fn hold_misled(&self) -> Rule {
+        let is_syn = vec![
+            tcp_field(FLAGS, 1, Register::FIRST),
+            Expression::Mask(vec![SYN | ACK]),
+            Expression::Equals(vec![SYN]),
+        ];
+        let original = Some(CtDirection::Original);
+        let hold = vec![
+            Expression::Conntrack(self.source_key, original, Register::FIRST),
+            tcp_field(SOURCE_PORT, 2, self.port()),
+            Expression::Update(self.misled),
+            Expression::Drop,
+        ];
+        self.for_tcp([
+            self.is_addressed_to(self.detoured),
+            is_syn,
+            self.leads_to(self.dead),
+            is_leased(),
+            hold,
         ])
     }
 

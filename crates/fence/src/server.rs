@@ -140,6 +140,7 @@ impl Fence {
         if !table.is_empty() {
             report.counts = table.counts()?;
             report.freed = table.freed()?;
+            self.worker.redirect_misled(table.misled()?, targets);
         }
         self.tap.report(&mut report);
         report.counts.detoured += self.connect.as_mut().map_or(0, ConnectProgram::detoured);

@@ -192,4 +192,14 @@ impl Table {
         let before = std::mem::replace(&mut self.freed, freed);
         Ok(self.freed.difference(&before).copied().collect())
     }
+
+    /// The clients of the Service whose SYNs have lately been held back from a dead master.
+    pub(crate) fn misled(&mut self) -> io::Result<BTreeSet<SocketAddr>> {
+        let mut clients = BTreeSet::new();
+        for family in &FAMILIES {
+            let keys = keys_in(&mut self.socket, NAMES[self.number], family.misled)?;
+            clients.extend(keys.iter().filter_map(|key| elements::address(key)));
+        }
+        Ok(clients)
+    }
 }

@@ -51,6 +51,8 @@ struct Job {
     hidden: Option<Arc<[Hidden]>>,
     /// Each as the address that was dialled, and the backend to which that led.
     redirect: BTreeSet<(SocketAddr, SocketAddr)>,
+    /// The clients that are connecting, whatever conntrack says of their port.
+    misled: BTreeSet<SocketAddr>,
     count: BTreeSet<SocketAddr>,
 }
 
@@ -85,7 +87,7 @@ impl Worker {
             hidden: (!nudge.is_empty()).then(|| hidden.clone()),
             redirect: self.redirects_due(in_force, &nudge),
             nudge,
-            count: BTreeSet::new(),
+            ..Job::default()
         };
         if !job.nudge.is_empty() || !job.redirect.is_empty() {
             _ = self.jobs.send(job);
@@ -126,6 +128,20 @@ impl Worker {
         new.map(|&backend| (detour.from, backend)).collect()
     }
 
+    /// Sends these clients of the Service on the detour, if their ports still lead to a dead master.
+    pub(crate) fn redirect_misled(&self, misled: BTreeSet<SocketAddr>, targets: &Targets) {
+        if let Some(detour) = targets.detour
+            && !misled.is_empty()
+        {
+            let ways = targets.dead.iter().map(|&backend| (detour.from, backend));
+            _ = self.jobs.send(Job {
+                redirect: ways.collect(),
+                misled,
+                ..Job::default()
+            });
+        }
+    }
+
     /// Has the masters' flows counted, if that is wanted and due. Gives any count that has ended.
     pub(crate) fn count(&mut self, targets: &Targets) -> Option<BTreeMap<SocketAddr, usize>> {
         let mut wait = Duration::ZERO;
@@ -155,6 +171,7 @@ fn work(
             job.nudge.append(&mut more.nudge);
             job.hidden = more.hidden.or(job.hidden);
             job.redirect.append(&mut more.redirect);
+            job.misled.append(&mut more.misled);
             job.count.append(&mut more.count);
         }
         // After a failure, the next round tries again.
@@ -162,7 +179,7 @@ fn work(
             _ = nudge::clients_of(&job.nudge, hidden, forger, tap);
         }
         // After a failure, those connections wait until their master is rejected.
-        _ = redirect(&job.redirect);
+        _ = redirect(&job.redirect, &job.misled);
         if !job.count.is_empty() {
             let (counts, cost) = cost::of(|| census::count(&job.count, own));
             _ = outbox.send(Census { counts, cost });
@@ -171,11 +188,15 @@ fn work(
 }
 
 /// Conntrack sends a SYN where the last one from that port went, unless it has forgotten that.
-fn redirect(ways: &BTreeSet<(SocketAddr, SocketAddr)>) -> io::Result<()> {
+fn redirect(
+    ways: &BTreeSet<(SocketAddr, SocketAddr)>,
+    misled: &BTreeSet<SocketAddr>,
+) -> io::Result<()> {
     let backends = ways.iter().map(|&(_, backend)| backend).collect();
     let mut socket = NetlinkSocket::new();
     flows::leading_to(&backends, |flow| {
-        let is_in_the_way = matches!(flow.phase, Phase::Connecting | Phase::Reset);
+        let is_in_the_way =
+            matches!(flow.phase, Phase::Connecting | Phase::Reset) || misled.contains(&flow.client);
         if is_in_the_way && ways.contains(&(flow.dialled, flow.server)) {
             // It may have ended by itself.
             _ = flows::forget(flow, &mut socket);
