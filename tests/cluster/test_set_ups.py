@@ -84,6 +84,10 @@ def a_node_that_was_installed_without_the_fence_stays_so(cluster, box):
     assert read_status(box.host)["fence"] is None and "endpoints" in str(read_status(box.host)["upstreams"])
     # As 0.2.0 wrote it.
     box.run("sed", "-i", "/^fence\\|^discover-endpoints/d", CONFIG)
+    # Such a node runs on that config already. Otherwise install would reload it, and the proxy save a new copy.
+    box.run("systemctl", "reload", "kube-lifeline")
+    last_good = "/var/lib/kube-lifeline/config.last-good.yaml"
+    wait_for("the proxy's copy of the config", lambda: box.run("cat", last_good) == box.run("cat", CONFIG))
     before = box.snapshot()
     assert "unchanged" in box.run("kube-lifeline", "install", "--yes")
     assert box.snapshot() == before and read_status(box.host)["fence"] is None
