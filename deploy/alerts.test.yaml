@@ -135,3 +135,11 @@ tests:
       - expr: count by (instance) (ALERTS{alertname="KubeLifelineFilesStale", alertstate="firing"})
         eval_time: 60m
         exp_samples: [{labels: '{instance="bad"}', value: 1}, {labels: '{instance="stopped"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'kube_lifeline_backend_verdict{backend="bad",verdict="drained"}', values: 1x1500}
+      - {series: 'kube_lifeline_backend_verdict{backend="rolling",verdict="drained"}', values: 0x1400 1x99}
+    promql_expr_test:
+      - expr: count by (backend, alertname) (ALERTS{alertstate="firing"})
+        eval_time: 1500m
+        exp_samples: [{labels: '{backend="bad",alertname="KubeLifelineDrainForgotten"}', value: 1}]

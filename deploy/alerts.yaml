@@ -20,7 +20,7 @@ groups:
         # One alert for each master, however many nodes see it. A roll replaces a master sooner than this.
         expr: |
           sum by (backend) (max by (backend, instance) (
-            kube_lifeline_backend_verdict{verdict!~"ready|unknown|retired|unroutable"} or kube_lifeline_master_missing
+            kube_lifeline_backend_verdict{verdict!~"ready|unknown|retired|unroutable|drained"} or kube_lifeline_master_missing
           )) > 0
         for: 15m
         labels: {severity: warning}
@@ -121,3 +121,10 @@ groups:
         annotations:
           summary: The proxy on {{ $labels.instance }} cannot save its addresses, or no longer gets the kubelet's files.
           runbook: runbook.md#kubelifelinefilesstale
+      - alert: KubeLifelineDrainForgotten
+        expr: max by (backend) (kube_lifeline_backend_verdict{verdict="drained"}) == 1
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: Master {{ $labels.backend }} has been drained for a day.
+          runbook: runbook.md#kubelifelinedrainforgotten

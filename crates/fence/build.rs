@@ -6,8 +6,10 @@ use std::{fs, io};
 
 fn main() -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
-    hash(Path::new("src"), &mut hasher)?;
-    println!("cargo::rerun-if-changed=src");
+    for source in ["src", "../policy/src/drain.rs"] {
+        hash(Path::new(source), &mut hasher)?;
+        println!("cargo::rerun-if-changed={source}");
+    }
     println!("cargo::rustc-env=HELPER_REVISION={:016x}", hasher.finish());
     Ok(())
 }

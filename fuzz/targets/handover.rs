@@ -6,8 +6,6 @@
 mod conditions;
 #[path = "../../crates/kube-lifeline/src/run/handover.rs"]
 mod handover;
-#[path = "../../crates/kube-lifeline/src/screen.rs"]
-mod screen;
 
 use lifeline_fence::Order;
 

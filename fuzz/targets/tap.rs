@@ -4,6 +4,8 @@
 
 #[path = "../../crates/fence/src/client.rs"]
 mod client;
+#[path = "../../crates/fence/src/tap/drains.rs"]
+mod drains;
 #[path = "../../crates/fence/src/tap/progress.rs"]
 mod progress;
 #[path = "../../crates/fence/src/segment.rs"]
@@ -14,7 +16,7 @@ mod senders;
 mod watch;
 
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::client::Neighbour;
 use crate::segment::Segment;
@@ -30,6 +32,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         rejected: vec![dead],
         dead: vec![dead],
     };
+    let span = Duration::from_secs(30);
+    watch.drains.follow(&[(slow, span)].into(), Instant::now());
     let mut rest = bytes;
     while let [length, way, more @ ..] = rest {
         let packet;
@@ -50,5 +54,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 assert!(segment.reset(client.dialled, client.local).is_some());
             }
         }
+    }
+    for parting in watch.drains.due(|_| false, Instant::now() + span) {
+        assert_eq!(parting.server, slow);
     }
 });

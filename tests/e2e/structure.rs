@@ -76,6 +76,33 @@ fn no_modules_depend_on_each_other_in_a_cycle() {
     }
 }
 
+/// It runs on macOS and Windows too, and the node's binary must not pay for it.
+#[test]
+fn the_plugin_has_nothing_of_linuxs_and_the_node_nothing_of_the_plugins() {
+    let portable = ["kubectl-lifeline", "policy", "problem", "terminal"];
+    for folder in crates() {
+        let manifest = fs::read_to_string(folder.join("Cargo.toml")).unwrap();
+        let section = manifest.split("[dependencies]").nth(1).unwrap();
+        let lines = section.split("\n[").next().unwrap().lines();
+        let needs = Vec::from_iter(lines.filter_map(|line| line.split(['.', ' ']).next()));
+        let is_plugin = folder.ends_with(portable[0]);
+        assert_eq!(needs.contains(&"kube"), is_plugin, "{folder:?}");
+        if portable.iter().any(|name| folder.ends_with(name)) {
+            let mut own = needs
+                .iter()
+                .filter_map(|name| name.strip_prefix("lifeline-"));
+            assert!(own.all(|name| portable.contains(&name)), "{folder:?}");
+            assert!(
+                !needs.contains(&"libc") && !needs.contains(&"rustix"),
+                "{folder:?}"
+            );
+            for (path, text) in sources(&folder.join("src")) {
+                assert!(!text.contains("std::os::"), "{path:?}");
+            }
+        }
+    }
+}
+
 #[test]
 fn no_two_public_types_share_a_name() {
     let mut places = BTreeMap::<String, Vec<PathBuf>>::new();

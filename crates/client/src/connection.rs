@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
@@ -181,8 +182,15 @@ impl Connection {
         matches!(self.sender, Sender::Http2(..))
     }
 
+    /// Whether it takes requests. After a GOAWAY it does not, though a watch keeps it from closing.
     pub(crate) fn is_open(&self) -> bool {
-        !self.driver.is_finished()
+        let is_going_away = match &self.sender {
+            Sender::Http1(_) => false,
+            Sender::Http2(sender, _) => {
+                matches!(sender.clone().ready().now_or_never(), Some(Err(_)))
+            }
+        };
+        !self.driver.is_finished() && !is_going_away
     }
 
     pub(crate) async fn ping(&self) -> Result<(), RequestError> {
@@ -257,7 +265,7 @@ impl Body {
         Ok(whole.freeze())
     }
 
-    async fn next_chunk(&mut self) -> Result<Option<Bytes>, RequestError> {
+    pub(crate) async fn next_chunk(&mut self) -> Result<Option<Bytes>, RequestError> {
         match self {
             Body::Http1(body) => {
                 let frame = body.frame().await.transpose()?;

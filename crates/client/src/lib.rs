@@ -6,6 +6,7 @@
 mod certificate;
 mod connection;
 mod credentials;
+pub mod drains;
 mod endpoints;
 mod error;
 pub mod events;

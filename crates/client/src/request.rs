@@ -128,6 +128,14 @@ impl ApiClient {
             .await
     }
 
+    /// A request on the kept connection, if that is HTTP/2. Its body lasts only while that is kept.
+    pub(crate) async fn stream(
+        &self,
+        request: ApiRequest,
+    ) -> Option<Result<Response<Body>, RequestError>> {
+        Some(self.multiplexed().ok()?.send(request).await)
+    }
+
     /// An HTTP/2 PING on the kept connection, which is given up unless the answer comes.
     pub async fn ping(&self, timeout: Duration) -> Result<(), RequestError> {
         let connection = self.multiplexed()?;

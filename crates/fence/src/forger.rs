@@ -24,7 +24,7 @@ impl Forger {
     /// Makes an idle client speak. TCP answers a segment that is outside its window with an ACK,
     /// which has the number that a reset needs.
     pub(crate) fn nudge(&self, client: &ClientEnd) {
-        if let Some(packet) = segment::bare_ack(client.dialled, client.local) {
+        if let Some(packet) = segment::bare_ack(client.dialled, client.local, 0) {
             self.send(&packet, client);
         }
     }
@@ -32,6 +32,19 @@ impl Forger {
     /// The client ignores it, unless it has sent `segment`.
     pub(crate) fn reset(&self, client: &ClientEnd, segment: &Segment) {
         if let Some(packet) = segment.reset(client.dialled, client.local) {
+            self.send(&packet, client);
+        }
+    }
+
+    /// Ends a flow whose master works, at both ends. With its socket gone, the client's kernel answers
+    /// the ACK with a reset of that very number, which takes the flow's own way through any NAT.
+    pub(crate) fn end_flow(&self, client: &ClientEnd, client_next: u32, server_next: u32) {
+        let (from, to) = (client.dialled, client.local);
+        let reset = segment::reset(from, to, server_next);
+        for packet in reset
+            .into_iter()
+            .chain(segment::bare_ack(from, to, client_next))
+        {
             self.send(&packet, client);
         }
     }

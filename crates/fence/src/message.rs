@@ -40,6 +40,9 @@ pub struct Targets {
     pub masters: Vec<SocketAddr>,
     /// The tap is open while there is one of these, and sees only their flows.
     pub suspects: Vec<SocketAddr>,
+    /// Each flow that leads to one of these suspects is reset at a quiet moment, within this time
+    /// of the first order that names it.
+    pub draining: BTreeMap<SocketAddr, Duration>,
     /// Flows that are addressed to one of these are reset.
     pub rejected: Vec<SocketAddr>,
     /// Those of them that are also reset behind NAT.

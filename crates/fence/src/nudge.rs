@@ -1,4 +1,4 @@
-//! Finds the idle clients of rejected masters and nudges them, so that they meet the reset.
+//! Finds the idle clients of masters that are rejected or being drained, and makes them speak.
 
 use std::collections::BTreeSet;
 use std::io;

@@ -38,7 +38,7 @@ impl RawSockets {
     /// Sends the packet that a table's first rule waits for, and drops.
     pub(crate) fn renew_lease(&self, port: u16) {
         let here = IpAddr::from(Ipv4Addr::LOCALHOST);
-        if let Some(packet) = bare_ack((here, 0).into(), (here, port).into()) {
+        if let Some(packet) = bare_ack((here, 0).into(), (here, port).into(), 0) {
             self.send(&packet, here);
         }
     }

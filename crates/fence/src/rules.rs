@@ -37,7 +37,6 @@ const PORT_TYPE: u32 = 13;
 pub(crate) const SOURCE_PORT: u32 = 0;
 pub(crate) const DESTINATION_PORT: u32 = 2;
 pub(crate) const SEQUENCE: u32 = 4;
-const ACKNOWLEDGEMENT: u32 = 8;
 pub(crate) const FLAGS: u32 = 13;
 const WINDOW: u32 = 14;
 
@@ -283,13 +282,12 @@ fn renew_lease(port: u16) -> Rule {
     [is_tcp(), tcp_has(SOURCE_PORT, &[0; 2]), to_port, renew].concat()
 }
 
-/// `tcp sequence 0 tcp ackseq 0 tcp flags == ack tcp window 0 notrack`, which no real segment
+/// `tcp sequence 0 tcp flags == ack tcp window 0 notrack`, which no real segment
 /// matches. Conntrack would take a nudge for a flow of its own, or for invalid.
 fn hide_nudges() -> Rule {
     [
         is_tcp(),
         tcp_has(SEQUENCE, &[0; 4]),
-        tcp_has(ACKNOWLEDGEMENT, &[0; 4]),
         tcp_has(FLAGS, &[ACK]),
         tcp_has(WINDOW, &[0; 2]),
         vec![Expression::NoTrack],

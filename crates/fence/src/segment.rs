@@ -8,6 +8,7 @@ use etherparse::{Ipv6Header, TcpHeader};
 /// The longest IPv4 header, and the fixed part of a TCP header.
 pub(crate) const LONGEST_HEADERS: usize = 60 + TcpHeader::MIN_LEN;
 const TTL: u8 = 64;
+const FIN: u8 = 0x01;
 pub(crate) const SYN: u8 = 0x02;
 pub(crate) const RST: u8 = 0x04;
 pub(crate) const ACK: u8 = 0x10;
@@ -21,6 +22,8 @@ pub(crate) struct Segment {
     /// `None` for the SYN that opens a flow.
     pub(crate) acknowledgement: Option<u32>,
     pub(crate) payload_length: u32,
+    /// Whether it has a FIN.
+    pub(crate) is_last: bool,
 }
 
 impl Segment {
@@ -44,15 +47,20 @@ impl Segment {
             sequence: number(4),
             acknowledgement,
             payload_length: ip.payload_length.saturating_sub(tcp_length).into(),
+            is_last: tcp[13] & FIN != 0,
         })
+    }
+
+    /// The sequence number after its last byte.
+    pub(crate) fn end(&self) -> u32 {
+        self.sequence.wrapping_add(self.payload_length)
     }
 
     /// The one reset that its sender takes now. The addresses are those that the sender knows.
     pub(crate) fn reset(&self, from: SocketAddr, to: SocketAddr) -> Option<Vec<u8>> {
-        let tcp = forge(from, to, self.acknowledgement.unwrap_or(0))?.rst();
         match self.acknowledgement {
-            Some(_) => bytes_of(tcp),
-            None => bytes_of(tcp.ack(self.sequence.wrapping_add(1))),
+            Some(expected) => reset(from, to, expected),
+            None => bytes_of(forge(from, to, 0)?.rst().ack(self.sequence.wrapping_add(1))),
         }
     }
 }
@@ -89,9 +97,14 @@ impl IpHeader {
     }
 }
 
-/// With its IP header. The table's rules know it by its three zeros.
-pub(crate) fn bare_ack(from: SocketAddr, to: SocketAddr) -> Option<Vec<u8>> {
-    let (sequence, acknowledgement) = (0, 0);
+/// With its IP header.
+pub(crate) fn reset(from: SocketAddr, to: SocketAddr, sequence: u32) -> Option<Vec<u8>> {
+    bytes_of(forge(from, to, sequence)?.rst())
+}
+
+/// With its IP header. The table's rules know it by its sequence number and its window of zero.
+pub(crate) fn bare_ack(from: SocketAddr, to: SocketAddr, acknowledgement: u32) -> Option<Vec<u8>> {
+    let sequence = 0;
     bytes_of(forge(from, to, sequence)?.ack(acknowledgement))
 }
 

@@ -1,8 +1,9 @@
-//! Resets the flows that pass netfilter by, and sees which flows a suspect serves.
+//! Resets the flows that pass netfilter by or are being drained, and sees which flows a suspect serves.
 //!
 //! It is one filtered packet socket on all of the host's links, open only while there is a suspect.
 
 mod budget;
+mod drains;
 mod filter;
 mod progress;
 mod reader;
@@ -29,10 +30,7 @@ const MOST_SUSPECTS: usize = 64;
 const TURN: usize = 64;
 const WHOLE_QUEUE: usize = 4096;
 /// Its thread sees within this time that the tap has closed or its lease has ended.
-const LONGEST_SLEEP: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 100_000_000,
-};
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub(crate) struct Tap {
@@ -75,7 +73,7 @@ impl Tap {
             rejected: targets.rejected.clone(),
             dead: targets.dead.clone(),
         };
-        reader.follow(subjects, hidden, Instant::now() + LEASE)
+        reader.follow(subjects, &targets.draining, hidden, Instant::now() + LEASE)
     }
 
     fn open(&self) -> io::Result<OpenTap> {
@@ -86,9 +84,10 @@ impl Tap {
     }
 
     fn keep_reading(&self, socket: &Arc<LinkSocket>) {
+        let mut sleep = LONGEST_SLEEP;
         loop {
             let mut readable = [PollFd::new(socket, PollFlags::IN)];
-            _ = poll(&mut readable, Some(&LONGEST_SLEEP));
+            _ = poll(&mut readable, Timespec::try_from(sleep).ok().as_ref());
             let mut slot = self.lock();
             let Some(reader) = slot.as_mut().filter(|reader| reader.reads(socket)) else {
                 return;
@@ -97,7 +96,10 @@ impl Tap {
                 *slot = None;
                 return;
             }
-            reader.read(TURN);
+            let has_read_all = reader.read(TURN);
+            reader.drain(has_read_all);
+            let until = |look: Instant| look.saturating_duration_since(Instant::now());
+            sleep = (reader.next_look().map_or(LONGEST_SLEEP, until)).min(LONGEST_SLEEP);
             let rest = reader.rest();
             drop(slot);
             if rest > Duration::ZERO {

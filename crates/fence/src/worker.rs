@@ -30,12 +30,19 @@ const LONGEST_WAIT: Duration = Duration::from_millis(100);
 pub(crate) struct Worker {
     jobs: Sender<Job>,
     results: Receiver<Census>,
-    /// For each backend that is rejected, and whether behind NAT too.
-    nudges: BTreeMap<(SocketAddr, bool), Rounds>,
+    nudges: BTreeMap<(SocketAddr, Occasion), Rounds>,
     /// The unreachable backends whose waiting connections have been sent on the detour.
     redirected: BTreeSet<SocketAddr>,
     /// `None` while a count is under way.
     next_count: Option<Instant>,
+}
+
+/// Each gets rounds of its own, since each makes a nudge's answer count anew.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Occasion {
+    Draining,
+    Rejected,
+    RejectedBehindNat,
 }
 
 #[derive(Clone, Copy)]
@@ -96,11 +103,15 @@ impl Worker {
 
     fn nudges_due(&mut self, in_force: &Targets, most_rounds: u32) -> BTreeSet<SocketAddr> {
         let now = Instant::now();
-        let addressed = in_force.rejected.iter().map(|&backend| (backend, false));
-        let translated = in_force.dead.iter().map(|&backend| (backend, true));
+        let addressed = in_force.rejected.iter().map(|&it| (it, Occasion::Rejected));
+        let translated = in_force
+            .dead
+            .iter()
+            .map(|&it| (it, Occasion::RejectedBehindNat));
+        let draining = in_force.draining.keys().map(|&it| (it, Occasion::Draining));
         let former = std::mem::take(&mut self.nudges);
         let mut due = BTreeSet::new();
-        for key in addressed.chain(translated) {
+        for key in addressed.chain(translated).chain(draining) {
             let first = Rounds { done: 0, next: now };
             let mut rounds = former.get(&key).copied().unwrap_or(first);
             if rounds.done < most_rounds && now >= rounds.next {

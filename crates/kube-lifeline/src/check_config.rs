@@ -4,10 +4,10 @@ use std::net::{SocketAddr, TcpListener};
 
 use lifeline_node::port::{self, Holder, Program};
 use lifeline_problem::{Problem, plain};
+use lifeline_terminal::exit::Error;
+use lifeline_terminal::screen;
 
 use crate::config::{Config, Flags};
-use crate::exit::Error;
-use crate::screen;
 
 pub(crate) async fn check(flags: &Flags, is_offline: bool) -> Result<(), Error> {
     let config = flags.load()?;

@@ -1,11 +1,9 @@
-//! The command line, and the man pages and completions that are made from it.
+//! The command line. The man pages and completions are made from it.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use clap_complete::Shell;
-use lifeline_problem::{OrProblem, Problem};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::config::{Address, Config, Flags};
 
@@ -152,18 +150,4 @@ pub(crate) struct ManifestArgs {
     pub(crate) image: Option<String>,
     #[command(flatten, next_help_heading = "Settings for the pod")]
     pub(crate) config: Config,
-}
-
-pub(crate) fn generate(folder: &Path) -> Result<(), Problem> {
-    let what = format!("cannot write to {}", folder.display());
-    write_pages(folder).or_problem(what, "name a folder that you may write to")
-}
-
-fn write_pages(folder: &Path) -> std::io::Result<()> {
-    std::fs::create_dir_all(folder)?;
-    clap_mangen::generate_to(Cli::command(), folder)?;
-    for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
-        clap_complete::generate_to(shell, &mut Cli::command(), PROGRAM, folder)?;
-    }
-    Ok(())
 }

@@ -8,9 +8,8 @@ use std::rc::Rc;
 use lifeline_node::{FoundClient, Owner};
 use lifeline_policy::Tenant;
 use lifeline_problem::Problem;
+use lifeline_terminal::screen::a_few_of;
 use serde::{Deserialize, Serialize};
-
-use crate::screen::a_few_of;
 
 #[derive(Clone, Default)]
 pub(crate) struct Conditions {

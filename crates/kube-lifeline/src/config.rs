@@ -16,12 +16,12 @@ use lifeline_files::{Host, MIRROR_VARIABLE};
 use lifeline_policy::{MAX_BACKENDS, Settings, Switch, Timings};
 use lifeline_problem::Problem;
 use lifeline_proxy::Options;
+use lifeline_terminal::exit::{Code, Error};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub(crate) use self::values::{Address, Choice, LogFormat, Preference, Target};
 use self::values::{Count, Nameserver, OrOff, Span, one_or_many};
-use crate::exit::{Code, Error};
 
 pub(crate) const CONFIG_FILE: &str = "/etc/kube-lifeline/config.yaml";
 const ADMIN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7446);

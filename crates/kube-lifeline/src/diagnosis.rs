@@ -1,6 +1,7 @@
 //! Reads the status as an operator would: is it a master, etcd, DNS, credentials, or this node's
 //! own network?
 
+mod drains;
 mod masters;
 mod node;
 
@@ -57,6 +58,7 @@ enum Culprit {
     Upgrade,
     State,
     Mirror,
+    Drain,
     Starting,
     /// In the report of a later release.
     #[serde(untagged)]
@@ -104,6 +106,7 @@ impl Diagnosis {
         let masters = Masters::of(status);
         masters.judge(conditions, &mut remarks);
         node::judge(status, conditions, &mut remarks);
+        drains::judge(status, &mut remarks);
         let Remarks {
             mut findings,
             notes,

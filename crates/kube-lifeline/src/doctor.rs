@@ -13,12 +13,12 @@ mod setup;
 use std::process::ExitCode;
 
 use lifeline_node::conntrack;
+use lifeline_terminal::exit::Code;
+use lifeline_terminal::screen;
 
 use self::findings::{Findings, Level};
 use self::setup::Setup;
 use crate::cli::DoctorArgs;
-use crate::exit::Code;
-use crate::screen;
 
 pub(crate) async fn examine(args: &DoctorArgs) -> ExitCode {
     let mut findings = Findings::default();

@@ -10,11 +10,11 @@ use lifeline_fence::Fault;
 use lifeline_node::install::{self as steps, Plan, Record, Undo, WantedInstall};
 use lifeline_node::{Kubelet, fence};
 use lifeline_problem::Problem;
+use lifeline_terminal::exit::Error;
 
 use self::consent::{agreed, lock_node, say};
 use crate::cli::{Consent, InstallArgs};
 use crate::config::Flags;
-use crate::exit::Error;
 
 /// Its last line is for scripts, and starts with `changed` or `unchanged`. A dry run says which it
 /// would be.

@@ -7,7 +7,6 @@ mod conditions;
 mod config;
 mod diagnosis;
 mod doctor;
-mod exit;
 mod install;
 mod last_good;
 mod log;
@@ -19,21 +18,21 @@ mod readiness;
 mod remedy;
 mod report;
 mod run;
-mod screen;
 mod status;
 mod unix_time;
 mod upgrade;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use lifeline_node::port;
 use lifeline_problem::OrProblem;
+use lifeline_terminal::exit::Error;
+use lifeline_terminal::manual;
 use tokio::runtime::{Builder, LocalOptions};
 
 use crate::cli::{Cli, Command};
 use crate::config::Config;
-use crate::exit::Error;
 
 /// A sick disk can hold one for each thing that reads or writes it, and `/metrics` needs one more.
 const BLOCKING_THREADS: usize = 10;
@@ -71,7 +70,7 @@ async fn dispatch(command: Command) -> Result<ExitCode, Error> {
         Command::FenceHelper { .. } => run::serve_as_helper()?,
         Command::Mirror { folder, flags } => mirror::keep(folder, &flags).await?,
         Command::BeforeKubelet => lifeline_node::install::before_kubelet().await?,
-        Command::Generate { folder } => cli::generate(&folder)?,
+        Command::Generate { folder } => manual::generate(Cli::command(), &folder)?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -10,11 +10,11 @@ use lifeline_client::{Kubeconfig, USUAL_PATHS};
 use lifeline_node::port::{self, LISTEN_ELSEWHERE, UsualPort};
 use lifeline_policy::Prefer;
 use lifeline_problem::Problem;
+use lifeline_terminal::screen;
 
 use self::mounts::{HOST_ROOT, Mount};
 use crate::cli::ManifestArgs;
 use crate::config::{Address, Config, Preference, Target};
-use crate::screen;
 
 /// Apart from the systemd unit's, which belongs to another user.
 const STATE_DIR: &str = "/var/lib/kube-lifeline-pod";

@@ -4,9 +4,8 @@ use lifeline_fence::PodCover;
 use lifeline_node::fence;
 use lifeline_problem::Problem;
 use lifeline_proxy::status::{FenceStatus, HelperState};
+use lifeline_terminal::screen::a_few_of;
 use serde::{Deserialize, Serialize};
-
-use crate::screen::a_few_of;
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]

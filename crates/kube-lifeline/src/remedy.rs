@@ -38,7 +38,10 @@ pub(crate) fn for_master(verdict: Verdict, evidence: &Evidence, sources: &[Sourc
 pub(crate) fn missing(master: SocketAddr) -> Problem {
     Problem::new(
         format!("master {master} has failed and left the cluster, and nothing has replaced it"),
-        "bring it back or replace it before you stop another. \
-         If the control plane is meant to be smaller now, restart this proxy",
+        format!(
+            "bring it back or replace it before you stop another. If the control plane is meant \
+             to be smaller now, run `kubectl lifeline drain {}`, and then `undrain`",
+            master.ip()
+        ),
     )
 }

@@ -3,6 +3,7 @@
 //! Times are seconds since the Unix epoch. Verdicts and the like are text, since `status` may be
 //! reading another release's report.
 
+mod drains;
 mod fence;
 
 use std::net::SocketAddr;
@@ -14,6 +15,7 @@ use lifeline_problem::Problem;
 use lifeline_proxy::status::{BackendStatus, Entry, EntryKind, SourceStatus, Status};
 use serde::{Deserialize, Serialize};
 
+use self::drains::DrainsReport;
 use self::fence::FenceReport;
 use crate::conditions::{Conditions, Coverage, Unprotected, Upgrades};
 use crate::diagnosis::Diagnosis;
@@ -41,6 +43,7 @@ pub(crate) struct ProxyReport {
     pub(crate) handshakes_abandoned: bool,
     pub(crate) backends: Vec<BackendReport>,
     pub(crate) missing: Vec<SocketAddr>,
+    pub(crate) drains: DrainsReport,
     pub(crate) behind_balancer: Vec<Unprotected>,
     pub(crate) upstreams: Vec<SourceReport>,
     pub(crate) credentials: CredentialsReport,
@@ -67,6 +70,7 @@ impl Report {
             handshakes_abandoned: status.handshakes_abandoned,
             backends: status.backends.iter().map(BackendReport::of).collect(),
             missing: status.missing.clone(),
+            drains: DrainsReport::of(status),
             behind_balancer: conditions.behind_balancer.clone(),
             upstreams: status.sources.iter().map(SourceReport::of).collect(),
             credentials: CredentialsReport::of(&status.credentials),
@@ -88,6 +92,7 @@ pub(crate) struct BackendReport {
     pub(crate) verdict: String,
     pub(crate) evidence: String,
     pub(crate) since: f64,
+    pub(crate) steady_since: Option<f64>,
     pub(crate) probe_seconds: Option<f64>,
     pub(crate) round_trip_seconds: Option<f64>,
     pub(crate) connections: usize,
@@ -99,6 +104,9 @@ pub(crate) struct BackendReport {
     pub(crate) home: bool,
     #[serde(default)]
     pub(crate) load_balancer: bool,
+    /// Whether a drain holds for it, whatever its verdict.
+    #[serde(default)]
+    pub(crate) drained: bool,
 }
 
 impl BackendReport {
@@ -109,6 +117,7 @@ impl BackendReport {
             verdict: view.verdict.to_string(),
             evidence: view.evidence.to_string(),
             since: unix_seconds(backend.since),
+            steady_since: backend.steady_since.map(unix_seconds),
             probe_seconds: backend.probe_time.map(|took| took.as_secs_f64()),
             round_trip_seconds: view.round_trip.map(|time| time.as_secs_f64()),
             connections: backend.connections,
@@ -118,6 +127,7 @@ impl BackendReport {
             recovering: view.recovering,
             home: backend.home,
             load_balancer: view.kind == BackendKind::Balancer,
+            drained: view.is_drained,
         }
     }
 }

@@ -15,6 +15,7 @@ mod survey;
 use std::time::Duration;
 
 use lifeline_problem::{OrProblem, Problem};
+use lifeline_terminal::exit::Error;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::info;
@@ -23,7 +24,6 @@ pub(crate) use self::fence::{USER_VARIABLE, serve_as_helper};
 use self::running::Running;
 pub(crate) use self::successor::stand_trial;
 use crate::config::Flags;
-use crate::exit::Error;
 
 pub(crate) async fn run(flags: Flags) -> Result<(), Error> {
     let listen_for =

@@ -9,15 +9,16 @@ use std::time::Duration;
 
 use lifeline_node::conntrack;
 use lifeline_problem::{OrProblem, Problem};
+use lifeline_terminal::exit::{Code, Error};
+use lifeline_terminal::screen;
 
 use self::layout::lay_out;
+use crate::admin;
 use crate::cli::{StatusArgs, WhichProxy};
 use crate::config::Flags;
 use crate::diagnosis::Health;
-use crate::exit::{Code, Error};
 use crate::last_good::LastGood;
 use crate::report::Report;
-use crate::{admin, screen};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 

@@ -9,13 +9,14 @@ use lifeline_node::install::{
     has_outdated_unit, refresh_fence_drop_in, restart_mirror, restart_service, service_pid,
 };
 use lifeline_problem::{OrProblem, Problem};
+use lifeline_terminal::exit::{Code, Error};
+use lifeline_terminal::screen;
 use procfs::process::Process;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::cli::{PROGRAM, UpgradeArgs};
 use crate::conditions::Upgrades;
-use crate::exit::{Code, Error};
-use crate::{admin, screen, status};
+use crate::{admin, status};
 
 /// Longer than the proxy gives the new binary for its trial.
 const LONGEST_WAIT: Duration = Duration::from_secs(15);

@@ -44,6 +44,8 @@ pub enum Action {
     Fence(FenceOrders),
     /// These are the addresses to try first at the next start.
     Save(Vec<SocketAddr>),
+    /// Move the watch for drains to this backend's kept connection. Answer with `Event::Drains`.
+    WatchDrains(SocketAddr),
     /// Write an Event about this node.
     Announce {
         via: SocketAddr,
@@ -88,6 +90,8 @@ pub struct Moved {
 pub struct FenceOrders {
     /// Those that may soon be rejected, or whose clients are being freed. Their flows are watched.
     pub suspects: Vec<SocketAddr>,
+    /// Each flow that leads to one of these is reset at a quiet moment. No new one is refused.
+    pub draining: Vec<Draining>,
     /// Every flow that is addressed to one of these is reset, be it open or new.
     pub rejected: Vec<Rejection>,
     /// Those of them whose flows by way of the Service are reset too.
@@ -102,8 +106,16 @@ pub struct FenceOrders {
 impl FenceOrders {
     /// Whether they change no packet.
     pub fn are_passive(&self) -> bool {
-        self.rejected.is_empty() && self.detour.is_none()
+        self.draining.is_empty() && self.rejected.is_empty() && self.detour.is_none()
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Draining {
+    pub backend: SocketAddr,
+    pub cause: Cause,
+    /// From when the order is first given.
+    pub span: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::action::{Action, Agenda, Moved, Rejection};
+use crate::action::{Action, Agenda, FenceOrders, Moved};
 use crate::time::{Time, jitter, secs};
 use crate::verdict::Cause;
 
@@ -24,8 +24,8 @@ const MOST_BACKENDS: usize = 4;
 pub(crate) struct Announcements {
     rng: Rng,
     untold: Vec<Moved>,
-    /// Why each backend was last rejected. The fence may report a client after the rejection's end.
-    rejected_for: BTreeMap<SocketAddr, Cause>,
+    /// Why each backend's flows were last reset. The fence may report a client after the order's end.
+    reset_for: BTreeMap<SocketAddr, Cause>,
     due: Option<Time>,
     allowed_from: Time,
 }
@@ -35,7 +35,7 @@ impl Announcements {
         Announcements {
             rng: Rng::with_seed(!seed),
             untold: Vec::new(),
-            rejected_for: BTreeMap::new(),
+            reset_for: BTreeMap::new(),
             due: None,
             allowed_from: Time::default(),
         }
@@ -47,13 +47,15 @@ impl Announcements {
         }
     }
 
-    pub(crate) fn rejected(&mut self, rejections: &[Rejection]) {
-        let causes = rejections.iter().map(|each| (each.backend, each.cause));
-        self.rejected_for.extend(causes);
+    pub(crate) fn follow(&mut self, orders: &FenceOrders) {
+        let draining = orders.draining.iter().map(|it| (it.backend, it.cause));
+        let rejected = orders.rejected.iter().map(|it| (it.backend, it.cause));
+        self.reset_for.extend(draining.chain(rejected));
     }
 
     pub(crate) fn freed(&mut self, backend: SocketAddr, now: Time) {
-        if let Some(&cause) = self.rejected_for.get(&backend)
+        if let Some(&cause) = self.reset_for.get(&backend)
+            && cause.is_fault()
             && let Some(moved) = self.entry(backend, cause, now)
         {
             moved.freed += 1;
@@ -61,7 +63,7 @@ impl Announcements {
     }
 
     pub(crate) fn remove(&mut self, backend: SocketAddr) {
-        self.rejected_for.remove(&backend);
+        self.reset_for.remove(&backend);
     }
 
     /// `None` if the next Event is full.

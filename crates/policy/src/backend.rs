@@ -21,7 +21,7 @@ const DOWN_AFTER: Duration = secs(10);
 pub(crate) struct Backend<'a> {
     pub(crate) member: &'a Member,
     pub(crate) seen: &'a Observations,
-    /// It takes no account of discovery, so its verdict is never `Retired`.
+    /// It takes no account of discovery or of drains, so its verdict is never `Retired` or `Drained`.
     pub(crate) assessment: Assessment,
     pub(crate) probation_ends: Option<Time>,
     pub(crate) has_relayed_clients: bool,
@@ -32,6 +32,8 @@ pub(crate) struct Backend<'a> {
     /// Whether a client has just failed here, and the handshake that settles it is on its way.
     pub(crate) has_failed_a_client: bool,
     pub(crate) excuse: Option<Excuse>,
+    /// Whether an operator has drained it, and another master can take its clients.
+    pub(crate) is_drained: bool,
 }
 
 /// Of the clients that reach a backend past the relay.
@@ -62,6 +64,8 @@ pub struct BackendView {
     pub usable: bool,
     /// It came back, and has not been good for long enough yet.
     pub recovering: bool,
+    /// Whether a drain holds for it, whatever its verdict.
+    pub is_drained: bool,
     pub sources: Vec<Source>,
     pub round_trip: Option<Duration>,
 }
@@ -93,6 +97,12 @@ impl Backend<'_> {
         Rule::of(self.assessment.verdict, &self.assessment.evidence)
     }
 
+    /// The rule for its drain, which holds where its assessment moves no client.
+    pub(crate) fn drain_rule(&self) -> Option<Rule> {
+        let rule = || Rule::of(Verdict::Drained, &Evidence::OperatorsWish);
+        self.is_drained.then(rule)
+    }
+
     /// Whether it serves the connections that it has, and takes new ones.
     pub(crate) fn works(&self) -> bool {
         self.rule().tier.is_usable()
@@ -117,7 +127,12 @@ impl Backend<'_> {
     }
 
     pub(crate) fn is_usable(&self) -> bool {
-        self.works() && !self.is_retired()
+        self.works() && !self.is_retired() && !self.is_drained
+    }
+
+    /// Whether a drained master's clients can come here. A load balancer may lead them back.
+    pub(crate) fn can_take_over(&self) -> bool {
+        self.is_usable() && !self.member.is_balancer()
     }
 
     /// Usable, past any probation, and with no failure since its last pass.
@@ -130,9 +145,11 @@ impl Backend<'_> {
         self.works() && self.seen.has_clean_record(now) && self.seen.readyz.last_pass.is_some()
     }
 
-    /// The verdict to route by, in which discovery has its part.
+    /// The verdict to route by, in which discovery and drains have their part.
     fn verdict_and_evidence(&self) -> (Verdict, &Evidence) {
-        if self.is_retired() && !self.has_fault() {
+        if self.is_drained && !self.has_fault() {
+            (Verdict::Drained, &Evidence::OperatorsWish)
+        } else if self.is_retired() && !self.has_fault() {
             (Verdict::Retired, &Evidence::OutOfDiscovery)
         } else {
             (self.assessment.verdict, &self.assessment.evidence)
@@ -179,6 +196,7 @@ impl Backend<'_> {
             evidence: evidence.clone(),
             usable: self.is_usable(),
             recovering: self.is_usable() && self.probation_ends.is_some(),
+            is_drained: self.is_drained,
             sources: self.member.sources.clone(),
             round_trip: self.seen.round_trip.known(),
         }

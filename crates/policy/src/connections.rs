@@ -1,6 +1,5 @@
 //! Who is on which backend, and each connection's deadlines.
 
-mod drain;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,11 +7,11 @@ use std::net::SocketAddr;
 
 use fastrand::Rng;
 
-use self::drain::Drain;
 use self::writes::WriteWatch;
 pub(crate) use self::writes::{FIRST_LOOK, WriteFinding, WriteLimits};
 use crate::action::Manner;
 use crate::backend::BehindFence;
+use crate::drain::Drain;
 use crate::event::ConnectionId;
 use crate::evictions::Eviction;
 use crate::gauges::SocketState;
@@ -31,7 +30,7 @@ struct Connection {
 impl Connection {
     fn next_check(&self) -> Option<Time> {
         let watch = self.watch.map(|watch| watch.next_check);
-        let drain = self.drain.map(|drain| drain.next_check);
+        let drain = self.drain.map(|drain| drain.next_look());
         watch.into_iter().chain(drain).min()
     }
 }
@@ -97,7 +96,7 @@ impl Connections {
     ) {
         self.close(id);
         *self.counts.entry(backend).or_default() += 1;
-        let drain = eviction.map(|eviction| Drain::plan(eviction, now, now, rng));
+        let drain = eviction.map(|eviction| plan_drain(eviction, now, now, rng));
         let watch = Some(WriteWatch::start(now));
         self.store(
             id,
@@ -163,23 +162,20 @@ impl Connections {
         Some(finding)
     }
 
-    /// Plans the drains of `backend` anew, since its eviction has changed from `former` to
-    /// `wanted`.
+    /// Plans the drains of `backend` anew, since its eviction has changed to `wanted`.
     pub(crate) fn replan(
         &mut self,
         backend: SocketAddr,
-        former: Option<Eviction>,
         wanted: Option<Eviction>,
         now: Time,
         rng: &mut Rng,
     ) {
-        // A change of verdict must not put off a forced end. A rebalance has no such end.
-        let had_deadline = former.is_some_and(|former| former.cause != Cause::Rebalance);
         for id in self.on(backend) {
             let mut connection = self.open[&id];
-            let new = wanted.map(|eviction| Drain::plan(eviction, connection.opened, now, rng));
+            let new = wanted.map(|eviction| plan_drain(eviction, connection.opened, now, rng));
             connection.drain = match (connection.drain, new) {
-                (Some(old), Some(new)) if had_deadline && old.end < new.end => Some(old),
+                // A change of verdict must not put off a forced end.
+                (Some(old), Some(new)) if old.ends_before(&new) => Some(old),
                 _ => new,
             };
             self.store(id, connection);
@@ -200,28 +196,29 @@ impl Connections {
         let mut drain = connection
             .drain
             .take()
-            .filter(|drain| drain.next_check <= now)?;
+            .filter(|drain| drain.next_look() <= now)?;
         let Some(eviction) = eviction else {
             self.store(id, connection);
             return None;
         };
-        let is_rebalance = eviction.cause == Cause::Rebalance;
-        let wait = drain.until_quiet(socket, now);
-
-        if is_rebalance && !routes.worth_moving(connection.backend, |backend| self.count(backend)) {
-            drain = Drain::plan(eviction, connection.opened, now, rng);
-        } else if wait.is_zero() && !eviction.span.is_zero() {
-            return Some(Manner::Drained);
-        } else if now < drain.end {
-            drain.next_check = drain.end.min(now + wait);
-        } else if is_rebalance {
-            drain.next_check = now + wait;
-        } else {
+        let is_worth_it = || routes.worth_moving(connection.backend, |backend| self.count(backend));
+        if eviction.span.is_zero() {
             return Some(Manner::Reset);
+        } else if eviction.cause == Cause::Rebalance && !is_worth_it() {
+            drain = plan_drain(eviction, connection.opened, now, rng);
+        } else if let Some(manner) = drain.look(socket.traffic(), now) {
+            return Some(manner);
         }
         connection.drain = Some(drain);
         self.store(id, connection);
         None
+    }
+}
+
+fn plan_drain(eviction: Eviction, opened: Time, now: Time, rng: &mut Rng) -> Drain {
+    match eviction.cause {
+        Cause::Rebalance => Drain::unforced(eviction.span, opened, now, rng),
+        _ => Drain::within(eviction.span, opened, now, rng),
     }
 }
 

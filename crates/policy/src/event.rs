@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::client::is_rejection;
+use crate::drain_list::DrainList;
 use crate::probe::{Outcome, Probe, SynOutcome};
 use crate::source::{Answer, Source};
 
@@ -32,6 +33,8 @@ pub enum Event {
     /// The first write to the backend since the pool last asked to hear of one.
     Wrote(ConnectionId),
     Closed(ConnectionId),
+    /// All that operators have drained.
+    Drains(DrainList),
     /// The fence has reset the flows of one client of this backend.
     Freed(SocketAddr),
     /// The fence's orders were not renewed in time, and have stopped matching.

@@ -66,7 +66,7 @@ struct LimitedCut {
 }
 
 impl Evictions {
-    pub(crate) fn of(&self, backend: SocketAddr) -> Option<Eviction> {
+    fn of(&self, backend: SocketAddr) -> Option<Eviction> {
         self.current.get(&backend).copied()
     }
 
@@ -90,7 +90,7 @@ impl Evictions {
 
     /// Decides afresh for every backend, so that each cut rests on the evidence of its moment.
     ///
-    /// Gives each backend whose drains must be planned anew, with its former eviction.
+    /// Gives each backend whose drains must be planned anew.
     pub(crate) fn review(
         &mut self,
         backends: &[Backend<'_>],
@@ -98,7 +98,7 @@ impl Evictions {
         settings: &Settings,
         now: Time,
         deadlines: &mut Deadlines,
-    ) -> Vec<(SocketAddr, Option<Eviction>)> {
+    ) -> Vec<SocketAddr> {
         let home = backends
             .iter()
             .find(|backend| Some(backend.address()) == home);
@@ -122,7 +122,7 @@ impl Evictions {
             };
             let plan = |eviction: Eviction| (eviction.cause, eviction.span);
             if former.map(plan) != wanted.map(plan) {
-                changed.push((backend.address(), former));
+                changed.push(backend.address());
             }
             if let Some(eviction) = wanted {
                 decided.insert(backend.address(), eviction);
@@ -210,6 +210,10 @@ impl Case<'_> {
         };
         let since = match suspect.member.retired_at {
             Some(retired_at) if rule.cause == Cause::Retired => retired_at,
+            _ if rule.cause == Cause::Drained => {
+                let begun = ongoing.filter(|_| is_draining);
+                begun.map_or(now, |ongoing| ongoing.since)
+            }
             _ => suspect.assessment.since,
         };
         let mut pace = rule.pace;
@@ -269,6 +273,7 @@ fn grounds(backend: &Backend<'_>) -> Option<EvictionRule> {
     };
     match backend.rule().relay {
         Some(rule) if is_about_clients(&rule) => Some(rule),
+        _ if backend.is_drained => backend.drain_rule()?.relay,
         _ if backend.is_retired() => Rule::of(Verdict::Retired, &Evidence::OutOfDiscovery).relay,
         _ => None,
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use self::detour::{Detours, answers};
-use crate::action::{FenceOrders, Rejection};
+use crate::action::{Draining, FenceOrders, Rejection};
 use crate::backend::{Backend, BehindFence, Excuse};
 use crate::evictions::{Case, Eviction, EvictionLimit};
 use crate::gauges::Gauges;
@@ -20,7 +20,7 @@ use crate::membership::BackendKind;
 use crate::rules::{EvictionRule, Pace, Pods};
 use crate::settings::{Settings, Switch};
 use crate::time::{Deadlines, Time, jitter, ms, secs};
-use crate::verdict::Verdict;
+use crate::verdict::{Cause, Verdict};
 
 /// By then a rejected backend's idle clients have had their nudges.
 const NUDGES_TAKE: Duration = secs(5);
@@ -28,14 +28,18 @@ const NUDGES_TAKE: Duration = secs(5);
 const RECOUNT_UNLISTED: Duration = secs(10);
 /// Long enough for a backend that has recovered to answer a probe.
 const AFTER_A_LAPSE: Duration = ms(1500);
+/// The helper gets an order a little late, and may need two tries at a busy flow.
+const DRAIN_OVERRUNS: Duration = secs(2);
 
 #[derive(Clone, Copy, Debug)]
 enum Stage {
-    /// The fence cannot see a quiet moment, so it waits for the drain's end.
     Draining {
         eviction: Eviction,
         ends: Time,
     },
+    /// A master that an operator has drained works, and may be the only one that some client dials.
+    /// So it is never rejected.
+    Drained,
     Rejected {
         rejection: Rejection,
         since: Time,
@@ -84,6 +88,7 @@ impl FencePolicy {
             let stage = former.remove(&address);
             let stage = self.next_stage(backend, stage, &apiservers, survey, deadlines, rng);
             self.stages.extend(stage.map(|stage| (address, stage)));
+            review.orders.draining.extend(quiet_drain(backend, stage));
             if let Some(Stage::Rejected { rejection, .. }) = stage {
                 review.orders.rejected.push(rejection);
                 review.behind_fence.insert(address, BehindFence::Rejected);
@@ -112,6 +117,9 @@ impl FencePolicy {
             return review.orders.rejected_behind_service.contains(&address)
                 || !deadlines.has_come(since + NUDGES_TAKE);
         }
+        if (review.orders.draining.iter()).any(|each| each.backend == address) {
+            return true;
+        }
         // A master that has vanished or frozen is slow first.
         let may_be_failing =
             backend.assessment.verdict == Verdict::Slow && rule.pods == Pods::Avoid;
@@ -130,7 +138,8 @@ impl FencePolicy {
         rng: &mut Rng,
     ) -> Option<Stage> {
         let (address, now) = (backend.address(), survey.now);
-        let rule = backend.rule().for_pods()?;
+        let rule = rule_for_pods(backend)?;
+        let is_wish = rule.cause == Cause::Drained;
         if survey.gauges.is_here(address) {
             return None;
         }
@@ -139,15 +148,21 @@ impl FencePolicy {
             .iter()
             .filter(|other| answers(other, now) && self.detours.is_better(other, backend));
         let draining = match stage {
-            Some(Stage::Rejected { since, .. }) => {
+            Some(Stage::Drained) if is_wish => return stage,
+            Some(Stage::Rejected { since, .. }) if !is_wish => {
                 // `/readyz` can go on failing for seconds after etcd is back.
                 let has_recovered = backend.assessment.evidence.blames_etcd()
                     && backend.seen.reads.has_served_since(since);
                 let holds = !has_recovered && better.next().is_some();
                 return stage.filter(|_| holds);
             }
-            Some(Stage::Draining { eviction, ends }) => Some((eviction, ends)),
-            None => None,
+            // The end of an operator's drain is no ground to reject a master that then shuts down.
+            Some(Stage::Draining { eviction, ends })
+                if is_wish == (eviction.cause == Cause::Drained) =>
+            {
+                Some((eviction, ends))
+            }
+            _ => None,
         };
         // The witness may be a load balancer on this host, which answers with the link down.
         if !better.any(|other| !other.seen.kernel.awaits_syn_ack)
@@ -164,11 +179,16 @@ impl FencePolicy {
         };
         let eviction = case.decide(&self.limit, &survey.settings.timings, now, deadlines)?;
         let ends = match draining {
+            Some((_, ends)) if is_wish => ends,
             Some((_, ends)) => ends.min(now + eviction.span),
+            None if is_wish => now + eviction.span + DRAIN_OVERRUNS,
             None => now + jitter(rng, eviction.span, 0.85, 1.0),
         };
         if !deadlines.has_come(ends.max(self.resumes)) {
             return Some(Stage::Draining { eviction, ends });
+        }
+        if is_wish {
+            return Some(Stage::Drained);
         }
         self.limit.carried_out(address, eviction, now);
         let rejection = Rejection {
@@ -214,8 +234,10 @@ impl FencePolicy {
         }
 
         let rejected = &mut orders.rejected_behind_service;
-        let is_reset = |backend: &&&Backend<'_>| rejected.contains(&backend.address());
-        let to_avoid = endpoints.iter().chain(apiservers.iter().filter(is_reset));
+        // kube-proxy uses a drained master that has restarted before the list shows it here.
+        let is_shunned =
+            |backend: &&&Backend<'_>| backend.is_drained || rejected.contains(&backend.address());
+        let to_avoid = endpoints.iter().chain(apiservers.iter().filter(is_shunned));
         let to_avoid: Vec<_> = to_avoid.copied().collect();
         orders.detour = self.detours.choose(&endpoints, &to_avoid, survey.now);
         if orders.detour.is_some() {
@@ -223,6 +245,7 @@ impl FencePolicy {
             orders.unreachable = endpoints.iter().map(|each| each.address()).collect();
         } else if !endpoints.is_empty() {
             rejected.clear();
+            orders.draining.clear();
         }
     }
 
@@ -252,6 +275,23 @@ impl FencePolicy {
             Some(Stage::Rejected { since, .. }) if now - *since < NUDGES_TAKE
         )
     }
+}
+
+fn rule_for_pods(backend: &Backend<'_>) -> Option<EvictionRule> {
+    let of_drain = || backend.drain_rule()?.for_pods();
+    backend.rule().for_pods().or_else(of_drain)
+}
+
+/// Only a master that still serves its flows has quiet moments to tell from the others.
+fn quiet_drain(backend: &Backend<'_>, stage: Option<Stage>) -> Option<Draining> {
+    let Stage::Draining { eviction, .. } = stage? else {
+        return None;
+    };
+    (rule_for_pods(backend)?.pace == Pace::Drain).then_some(Draining {
+        backend: backend.address(),
+        cause: eviction.cause,
+        span: eviction.span,
+    })
 }
 
 /// The backends that may be rejected, which a load balancer never is.

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use crate::drain::{Traffic, Unanswered};
 use crate::event::ConnectionId;
 
 pub trait Gauges {
@@ -48,6 +49,8 @@ pub struct SocketState {
     pub outstanding: Outstanding,
     /// Whether bytes from the backend still wait for the client to read them.
     pub backlog: bool,
+    /// Only the relay counts these.
+    pub unanswered: Unanswered,
     pub since_ack: Duration,
     pub since_sent: Duration,
     pub since_received: Duration,
@@ -68,6 +71,15 @@ impl SocketState {
     /// Whether our side spoke last: a request, or just HTTP/2 flow control, which gets no reply.
     pub(crate) fn awaits_reply(&self) -> bool {
         self.since_sent < self.since_received
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        Traffic {
+            is_moving: self.backlog || self.outstanding != Outstanding::Nothing,
+            unanswered: self.unanswered,
+            since_sent: self.since_sent,
+            since_received: self.since_received,
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Every decision that kube-lifeline makes, with no sockets, clock or global randomness.
 //!
 //! [`Pool`] takes [`Event`]s and the time, and returns [`Action`]s and its next deadline. What a
-//! single connection decides for itself is in [`Dial`] and [`Greeting`].
+//! single connection decides for itself is in [`Dial`], [`Greeting`] and [`Drain`].
 //!
 //! A verdict is never stored. `recorder` alone writes a backend's `observations`, `assess` derives
 //! the verdict from them, and `rules` says what that verdict does. To add one, name it in
@@ -14,6 +14,8 @@ mod backend;
 mod budget;
 mod client;
 mod connections;
+mod drain;
+mod drain_list;
 mod event;
 mod evictions;
 mod excuses;
@@ -41,14 +43,17 @@ mod settings;
 mod source;
 mod time;
 mod verdict;
+mod withdrawals;
 mod witness;
 
-pub use action::{Action, Cut, FenceOrders, Manner, Moved, Note, Rejection};
+pub use action::{Action, Cut, Draining, FenceOrders, Manner, Moved, Note, Rejection};
 pub use backend::BackendView;
 pub use client::{
     Dial, DialStep, Greeting, GreetingStep, Hello, MOST_QUEUED, Queue, Shares, Tenant,
     counted_bytes, queues_to_shed,
 };
+pub use drain::{Drain, Traffic, Unanswered};
+pub use drain_list::{DrainList, DrainListError};
 pub use event::{ConnectionId, Event, HandshakeEnd, ProbeCredentials};
 pub use failure::{CertificateFault, Check, ConnectFailure, ProbeFailure};
 pub use gauges::{Gauges, Outstanding, Protocol, ServingCertificate, SocketState};

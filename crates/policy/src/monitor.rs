@@ -107,6 +107,7 @@ impl Monitor {
                 is_near: self.prefers_nearest && self.nearness.is_near(member.address),
                 has_failed_a_client: monitored.schedule.checks_a_failure(seen),
                 excuse: None,
+                is_drained: false,
             }
         };
         members.iter().map(backend).collect()

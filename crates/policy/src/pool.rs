@@ -33,6 +33,7 @@ use crate::settings::{Settings, Switch};
 use crate::source::Source;
 use crate::time::{Deadlines, RunningClock, Time, secs};
 use crate::verdict::Verdict;
+use crate::withdrawals::Withdrawals;
 
 const LONGEST_SLEEP: Duration = secs(60);
 
@@ -54,6 +55,7 @@ pub struct Pool {
     handshakes: AbandonedHandshakes,
     saved: SavedAddresses,
     roster: Roster,
+    withdrawals: Withdrawals,
     announcements: Announcements,
 
     /// What was last published: the routes, the fence's orders, and each backend's verdict and
@@ -81,6 +83,7 @@ impl Pool {
             handshakes: AbandonedHandshakes::default(),
             saved: SavedAddresses::default(),
             roster: Roster::default(),
+            withdrawals: Withdrawals::default(),
             announcements: Announcements::new(seed),
             routes: Routes::default(),
             fence_orders: FenceOrders::default(),
@@ -132,6 +135,7 @@ impl Pool {
         let mut backends =
             self.monitor
                 .join(members, &self.connections, &mut Deadlines::at(now), now);
+        self.withdrawals.assign(&mut backends, now);
         excuses::assign(&mut backends, &self.roster.missing());
         backends
     }
@@ -202,12 +206,11 @@ impl Pool {
             Event::Stopping(span) => {
                 self.evictions.stop_within(span, now);
                 for backend in self.routes.backends() {
-                    let former = self.evictions.of(backend);
                     let wanted = self.evictions.for_relay(backend, now);
-                    self.connections
-                        .replan(backend, former, wanted, now, &mut self.rng);
+                    self.connections.replan(backend, wanted, now, &mut self.rng);
                 }
             }
+            Event::Drains(list) => self.withdrawals.hear(list, now),
             Event::Freed(backend) => self.announcements.freed(backend, now),
             Event::FenceLapsed => {
                 for backend in self.fence.lapsed(now) {
@@ -290,8 +293,9 @@ impl Pool {
         let mut backends = self
             .monitor
             .join(members, &self.connections, &mut deadlines, now);
+        self.withdrawals.assign(&mut backends, now);
         if self.settings.discover_endpoints {
-            self.roster.observe(&backends, now);
+            self.roster.observe(&backends, self.withdrawals.list(), now);
         }
         excuses::assign(&mut backends, &self.roster.missing());
 
@@ -305,6 +309,8 @@ impl Pool {
         }
 
         let home = self.routes.home();
+        self.withdrawals
+            .place_watch(&backends, home, now, &mut self.agenda);
         let changed = self
             .evictions
             .review(&backends, home, &self.settings, now, &mut deadlines);
@@ -340,8 +346,8 @@ impl Pool {
             |each: &&Backend<'_>| Some(each.address()) == home && each.is_settled();
         let settled = backends.iter().find(is_settled_home).map(Backend::address);
 
-        for (backend, former) in changed {
-            self.start_eviction(backend, former, now);
+        for backend in changed {
+            self.start_eviction(backend, now);
         }
         self.order_fence(fence, now);
         for backend in spent {
@@ -364,7 +370,7 @@ impl Pool {
         if self.connections.set_behind_fence(review.behind_fence) {
             self.agenda.wake_by(now);
         }
-        self.announcements.rejected(&review.orders.rejected);
+        self.announcements.follow(&review.orders);
         if review.orders != self.fence_orders {
             self.fence_orders = review.orders;
             self.agenda.push(Action::Fence(self.fence_orders.clone()));

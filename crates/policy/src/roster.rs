@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::backend::Backend;
+use crate::drain_list::DrainList;
 use crate::time::{Time, secs};
 
 /// A roll may add a master before it removes one. This is how far apart the two can be.
@@ -43,7 +44,7 @@ impl Roster {
         }));
     }
 
-    pub(crate) fn observe(&mut self, backends: &[Backend<'_>], now: Time) {
+    pub(crate) fn observe(&mut self, backends: &[Backend<'_>], drained: &DrainList, now: Time) {
         self.spares.retain(|&at| now - at < ONE_REPLACEMENT);
         self.vacancies
             .retain(|vacancy| vacancy.has_died || now - vacancy.since < ONE_REPLACEMENT);
@@ -52,10 +53,10 @@ impl Roster {
         let is_first_list = former.is_empty();
         let mut newcomers = Vec::new();
         for backend in backends.iter().filter(|each| each.member.is_endpoint()) {
-            let was_drained = former.remove(&backend.address());
-            let is_drained = backend.is_retired() && (backend.works() || was_drained == Some(true));
-            self.listed.insert(backend.address(), is_drained);
-            if was_drained.is_none() && !is_first_list {
+            let was_retired = former.remove(&backend.address());
+            let is_retired = backend.is_retired() && (backend.works() || was_retired == Some(true));
+            self.listed.insert(backend.address(), is_retired);
+            if was_retired.is_none() && !is_first_list {
                 newcomers.push(backend.address());
             }
         }
@@ -64,14 +65,18 @@ impl Roster {
             let mut all = backends.iter();
             all.any(|each| each.address() == master && each.assessment.verdict.is_bad())
         };
-        for (master, was_drained) in former {
+        for (master, was_retired) in former {
             self.left(Vacancy {
                 master,
                 since: now,
-                has_died: !was_drained && is_bad(master),
+                has_died: !was_retired && is_bad(master),
             });
         }
         self.joined(newcomers, now);
+        // A drain is the operator's word that the master may go, even if it comes afterwards.
+        for vacancy in &mut self.vacancies {
+            vacancy.has_died &= !drained.has(vacancy.master);
+        }
     }
 
     fn left(&mut self, vacancy: Vacancy) {

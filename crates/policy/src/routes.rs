@@ -18,6 +18,7 @@ pub(crate) enum Tier {
     /// A load balancer, when the apiservers behind it are known too.
     Standby,
     Recovering,
+    Drained,
     Unprobed,
     Retired,
     Slow,

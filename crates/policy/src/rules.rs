@@ -67,13 +67,17 @@ pub(crate) enum WitnessRule {
     HasRoom,
     /// Answered `/readyz`, and be in discovery still.
     IsListed,
+    /// Nothing: it need only be usable. Probes for more would load the masters that are left.
+    CanTakeOver,
 }
 
 impl Rule {
     pub(crate) fn of(verdict: Verdict, evidence: &Evidence) -> Rule {
         use Pace::{Drain, DrainWithin, Reset};
         use Pods::{Avoid, Evicted, LeftAlone};
-        use WitnessRule::{AcceptsSyns, Answers, HasRoom, IsListed, IsReady, ServesReads};
+        use WitnessRule::{
+            AcceptsSyns, Answers, CanTakeOver, HasRoom, IsListed, IsReady, ServesReads,
+        };
 
         let evict = |cause, pace, witness, is_limited| {
             Some(EvictionRule {
@@ -100,6 +104,7 @@ impl Rule {
             Verdict::Unknown if is_unprobed    => (Tier::Unprobed,     LeftAlone,      None),
             Verdict::Unknown                   => (Tier::Steady,       LeftAlone,      None),
             Verdict::Ready                     => (Tier::Steady,       LeftAlone,      None),
+            Verdict::Drained                   => (Tier::Drained,      Evicted(Drain), evict(Cause::Drained,      Drain,       CanTakeOver, unlimited)),
             Verdict::Retired                   => (Tier::Retired,      LeftAlone,      evict(Cause::Retired,      Drain,       IsListed,    unlimited)),
             Verdict::Slow                      => (Tier::Slow,         avoid,          None),
             Verdict::QueueFull                 => (Tier::Slow,         LeftAlone,      evict(Cause::QueueFull,    Drain,       HasRoom,     limited)),

@@ -22,10 +22,11 @@ pub enum Verdict {
     OddAnswer,
     Unroutable,
     QueueFull,
+    Drained,
 }
 
 impl Verdict {
-    pub const ALL: [Verdict; 15] = [
+    pub const ALL: [Verdict; 16] = [
         Self::Ready,
         Self::Unknown,
         Self::Slow,
@@ -41,6 +42,7 @@ impl Verdict {
         Self::OddAnswer,
         Self::Unroutable,
         Self::QueueFull,
+        Self::Drained,
     ];
 
     pub fn name(self) -> &'static str {
@@ -60,6 +62,7 @@ impl Verdict {
             Self::OddAnswer => "odd answer",
             Self::Unroutable => "unroutable",
             Self::QueueFull => "queue full",
+            Self::Drained => "drained",
         }
     }
 
@@ -108,6 +111,7 @@ impl Verdict {
             Self::Retired => {
                 "expected during a roll: its clients move once another master is ready"
             }
+            Self::Drained => "when the work on it is done, run `kubectl lifeline undrain`",
         }
     }
 }
@@ -160,6 +164,7 @@ pub enum Evidence {
     Failed(ProbeFailure),
     ShutdownCheck,
     OutOfDiscovery,
+    OperatorsWish,
     /// The cluster lists it, and this node gets there only by way of another address.
     OutOfReach,
     /// It fails, and the cluster lists another master in its place.
@@ -212,6 +217,7 @@ impl fmt::Display for Evidence {
             Evidence::Failed(failure) => failure.fmt(f),
             Evidence::ShutdownCheck => f.write_str("[-]shutdown"),
             Evidence::OutOfDiscovery => f.write_str("out of discovery"),
+            Evidence::OperatorsWish => f.write_str("by an operator"),
             Evidence::OutOfReach => f.write_str("no direct way there"),
             Evidence::Replaced => f.write_str("another has its place"),
             Evidence::ReadHangs => f.write_str("a read from etcd hangs"),
@@ -237,6 +243,7 @@ pub enum Cause {
     RejectsNode,
     QueueFull,
     DeadFlow,
+    Drained,
     /// The preferred backend is steady again.
     Preferred,
     Rebalance,
@@ -245,7 +252,7 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub const ALL: [Cause; 12] = [
+    pub const ALL: [Cause; 13] = [
         Self::Unreachable,
         Self::Frozen,
         Self::NotReady,
@@ -255,6 +262,7 @@ impl Cause {
         Self::RejectsNode,
         Self::QueueFull,
         Self::DeadFlow,
+        Self::Drained,
         Self::Preferred,
         Self::Rebalance,
         Self::Stopping,
@@ -276,6 +284,7 @@ impl Cause {
             Self::RejectsNode => Verdict::RejectsNode.name(),
             Self::QueueFull => Verdict::QueueFull.name(),
             Self::DeadFlow => "dead flow",
+            Self::Drained => Verdict::Drained.name(),
             Self::Preferred => "preferred",
             Self::Rebalance => "rebalance",
             Self::Stopping => "stopping",
@@ -284,6 +293,9 @@ impl Cause {
 
     /// Whether a fault calls for the cut, and not just a preference.
     pub fn is_fault(self) -> bool {
-        !matches!(self, Self::Preferred | Self::Rebalance | Self::Stopping)
+        !matches!(
+            self,
+            Self::Drained | Self::Preferred | Self::Rebalance | Self::Stopping
+        )
     }
 }

@@ -102,6 +102,7 @@ fn has_passed(rule: WitnessRule, suspect: &Backend<'_>, other: &Backend<'_>, now
             other.is_trusted(now) && served_within(fresh + suspect.seen.round_trip.exchange())
         }
         WitnessRule::HasRoom => is_ready() && served_within(ROOM_LASTS),
+        WitnessRule::CanTakeOver => other.can_take_over(),
         WitnessRule::IsListed => {
             !other.is_retired() && suspect.member.retired_at.is_some_and(answered_since)
         }
@@ -118,7 +119,7 @@ fn has_failed_again(
 ) -> bool {
     let exchange = suspect.seen.round_trip.exchange();
     match rule {
-        WitnessRule::AcceptsSyns | WitnessRule::IsListed => true,
+        WitnessRule::AcceptsSyns | WitnessRule::IsListed | WitnessRule::CanTakeOver => true,
         WitnessRule::Answers | WitnessRule::IsReady | WitnessRule::HasRoom => {
             let fresh_from = now.before(FRESH + exchange);
             suspect.assessment.last_seen >= readyz_counts_from(suspect, now).max(fresh_from)

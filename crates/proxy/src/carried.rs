@@ -4,7 +4,7 @@
 //! changed, and verdicts and causes are their names. A descriptor is its number.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::time::{Duration, SystemTime};
 
@@ -19,6 +19,9 @@ pub struct Carried {
     pub(crate) backends: Vec<CarriedBackend>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) missing: Vec<SocketAddr>,
+    /// Each master that an operator has drained, and since when.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) drained: BTreeMap<IpAddr, SystemTime>,
     pub(crate) fence: Option<CarriedFence>,
     /// By the series's name and labels.
     pub(crate) counters: BTreeMap<String, f64>,

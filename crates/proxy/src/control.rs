@@ -2,6 +2,7 @@
 
 mod announcer;
 mod discovery;
+mod drains;
 mod fence;
 mod flows;
 mod handle;
@@ -28,6 +29,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
 use self::discovery::Discovery;
+use self::drains::DrainWatcher;
 use self::fence::Fence;
 use self::flows::Flows;
 pub use self::handle::Handle;
@@ -70,6 +72,7 @@ pub struct Control {
     flows: Flows,
     probes: Probes,
     discovery: Discovery,
+    drains: DrainWatcher,
     /// `None` while it is off.
     fence: Option<Fence>,
     outbox: Outbox,
@@ -136,6 +139,7 @@ impl Control {
             flows: Flows::default(),
             probes: Probes::new(outbox.clone(), metrics),
             discovery: Discovery::new(outbox.clone()),
+            drains: DrainWatcher::new(outbox.clone()),
             fence: helper.map(|helper| Fence::with(helper, outbox.clone())),
             outbox: outbox.clone(),
             saver: Saver::new(),
@@ -237,6 +241,10 @@ impl Control {
                 self.tell_fence_of_list();
                 self.tell_policy(Event::Resolved(source, lookup.answer));
             }
+            Message::Drains(news) => {
+                self.drains.hear(news);
+                self.tell_policy(Event::Drains(self.drains.list()));
+            }
             Message::Fence(news) => {
                 if let FenceNews::Report(report) = &news {
                     for freed in &report.freed {
@@ -329,6 +337,10 @@ impl Control {
                     if let Some(folder) = &self.options.state_dir {
                         self.saver.save(folder, self.upstream_names(), addresses);
                     }
+                }
+                Action::WatchDrains(via) => {
+                    let credentials = &self.files.credentials.status;
+                    self.drains.move_to(self.probes.client(via), credentials);
                 }
                 Action::Announce { via, moved } => self.announce(via, &moved),
                 Action::Note(note) => self.note(&note),

@@ -1,6 +1,7 @@
 //! What the proxy sees and what it did, at one moment.
 
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
 use lifeline_client::CredentialsStatus;
@@ -30,6 +31,9 @@ pub struct Status {
     pub backends: Vec<BackendStatus>,
     /// The masters that have died, and that nothing has replaced.
     pub missing: Vec<SocketAddr>,
+    pub drains: DrainsStatus,
+    /// `timings.drain`.
+    pub drain_span: Duration,
     /// Why the addresses could not be saved.
     pub save_problem: Option<Problem>,
     pub sources: Vec<SourceStatus>,
@@ -66,6 +70,8 @@ pub struct BackendStatus {
     pub view: BackendView,
     /// When it got its verdict.
     pub since: SystemTime,
+    /// Since when it has been in service with no fault, but for moments of slowness.
+    pub steady_since: Option<SystemTime>,
     /// How long the last probe took, unless the backend has gone silent.
     pub probe_time: Option<Duration>,
     pub connections: usize,
@@ -101,6 +107,25 @@ pub struct LookupHistory {
     /// It stays after lookups work again.
     pub last_problem: Option<(SystemTime, Problem)>,
     pub failures: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct DrainsStatus {
+    /// Each master that an operator has drained, and since when.
+    pub since: BTreeMap<IpAddr, SystemTime>,
+    /// Why the annotation's latest value has changed nothing.
+    pub unreadable: Option<Problem>,
+    pub sight: DrainSight,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum DrainSight {
+    #[default]
+    Starting,
+    Watching,
+    /// Probes are anonymous or unverified.
+    NoIdentity,
+    Lost(Problem),
 }
 
 #[derive(Clone, Debug, Default)]

@@ -65,7 +65,7 @@ impl Ca {
     }
 
     /// Like kubeadm's, its certificate lacks 127.0.0.1.
-    pub(crate) fn server(&self) -> Arc<ServerConfig> {
+    pub fn server(&self) -> Arc<ServerConfig> {
         let (chain, key) = self.issue(&[NAME, "kubernetes.default.svc"]);
         let clients = WebPkiClientVerifier::builder_with_provider(self.roots(), provider())
             .allow_unauthenticated();

@@ -15,10 +15,11 @@ metadata:
   labels: {{- include "lifeline.labels" . | nindent 4 }}
 rules:
   # `list` gives its address. `get` is never cached, and so shows whether an apiserver reaches etcd.
+  # `watch` tells of drains.
   - apiGroups: [""]
     resources: [services]
     resourceNames: [kubernetes]
-    verbs: [get, list]
+    verbs: [get, list, watch]
   # EndpointSlices are found by a label, to which RBAC cannot be limited.
   - apiGroups: [""]
     resources: [endpoints]

@@ -54,6 +54,11 @@ impl ReadBudget {
         self.total >= TOTAL
     }
 
+    /// Whether segments of a client with that port may be going unread.
+    pub(super) fn misses(&self, port: u16) -> bool {
+        self.is_spent() || self.muted.contains(&Talker::Port(port))
+    }
+
     /// For one segment. Says whether that has muted its source.
     pub(super) fn charge(&mut self, source: Option<Talker>) -> bool {
         if self.is_spent() {

@@ -67,7 +67,7 @@ impl Progress {
         let (Some(position), Some(heard)) = (self.0.get_mut(&flow), segment.acknowledgement) else {
             return false;
         };
-        let end = segment.sequence.wrapping_add(segment.payload_length);
+        let end = segment.end();
         if segment.payload_length <= SMALL || !is_after(end, position.server) {
             return false;
         }

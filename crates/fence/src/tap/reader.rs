@@ -59,10 +59,12 @@ impl OpenTap {
     pub(super) fn follow(
         &mut self,
         subjects: Subjects,
+        draining: &BTreeMap<SocketAddr, Duration>,
         hidden: &Arc<[Hidden]>,
         lease_ends: Instant,
     ) -> io::Result<()> {
         self.lease_ends = lease_ends;
+        self.watch.drains.follow(draining, Instant::now());
         if !Arc::ptr_eq(&self.hidden, hidden) {
             self.hidden = hidden.clone();
             self.watch.know(hidden.iter().map(|each| each.client));
@@ -96,7 +98,8 @@ impl OpenTap {
         self.forger.nudge(&client);
     }
 
-    pub(super) fn read(&mut self, most: usize) {
+    /// Says whether it has read all that was waiting.
+    pub(super) fn read(&mut self, most: usize) -> bool {
         let now = Instant::now();
         if now >= self.budget.ends {
             let ended = std::mem::replace(&mut self.budget, ReadBudget::new(now));
@@ -107,7 +110,7 @@ impl OpenTap {
         let mut packet = [0; LONGEST_HEADERS];
         for _ in 0..most {
             let Ok(received) = self.socket.receive(&mut packet) else {
-                return;
+                return true;
             };
             let sight = if received.is_leaving {
                 Sight::LeavesBy(received.link.interface)
@@ -122,6 +125,32 @@ impl OpenTap {
             if let Some(segment) = segment {
                 self.act_on(&segment, sight);
             }
+        }
+        false
+    }
+
+    pub(super) fn next_look(&self) -> Option<Instant> {
+        self.watch.drains.next_look()
+    }
+
+    /// Resets the flows whose quiet moment has come. While segments wait to be read, none has.
+    pub(super) fn drain(&mut self, has_read_all: bool) {
+        let is_unseen = |port| !has_read_all || self.budget.misses(port);
+        for parting in self.watch.drains.due(is_unseen, Instant::now()) {
+            for client in &parting.clients {
+                (self.forger).end_flow(client, parting.client_next, parting.server_next);
+            }
+            if !parting.is_repeat {
+                self.resets += 1;
+                self.note_freed(parting.server, &parting.clients);
+            }
+        }
+    }
+
+    fn note_freed(&mut self, server: SocketAddr, clients: &[ClientEnd]) {
+        if let Some(client) = clients.first().filter(|_| self.freed.len() < MOST_FREED) {
+            let client = client.local.ip();
+            self.freed.insert(Freed { server, client });
         }
     }
 
@@ -144,11 +173,8 @@ impl OpenTap {
                     self.forger.reset(client, segment);
                 }
                 self.resets += 1;
-                if segment.acknowledgement.is_some() && self.freed.len() < MOST_FREED {
-                    self.freed.extend(clients.first().map(|client| Freed {
-                        server: segment.destination,
-                        client: client.local.ip(),
-                    }));
+                if segment.acknowledgement.is_some() {
+                    self.note_freed(segment.destination, &clients);
                 }
             }
             Some(FlowState::Stuck(_)) | None => {}

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use super::drains::Drains;
 use super::progress::Progress;
 use super::senders::{Sender, Senders};
 use crate::client::{ClientEnd, Neighbour};
@@ -39,6 +40,7 @@ pub(super) enum FlowState {
 
 pub(super) struct Watch {
     pub(super) subjects: Subjects,
+    pub(super) drains: Drains,
     own_ttl: u8,
     senders: Senders,
     progress: Progress,
@@ -51,6 +53,7 @@ impl Watch {
     pub(super) fn new(own_ttl: u8) -> Watch {
         Watch {
             subjects: Subjects::default(),
+            drains: Drains::new(Instant::now()),
             own_ttl,
             senders: Senders::default(),
             progress: Progress::default(),
@@ -81,15 +84,10 @@ impl Watch {
         sight: Sight,
         now: Instant,
     ) -> Option<FlowState> {
-        let as_written = |link| {
-            Sender::Client(ClientEnd {
-                local: segment.source,
-                dialled: segment.destination,
-                link,
-            })
-        };
+        let as_written = |link| Sender::Client(as_written(segment, link));
         match sight {
             Sight::ArrivesFrom(link) if self.subjects.suspects.contains(&segment.source) => {
+                self.drains.arrives(segment, now);
                 let serves = self.progress.arrives(segment, link.interface, now);
                 return serves.then_some(FlowState::Served);
             }
@@ -116,6 +114,10 @@ impl Watch {
             Some(Sender::Own | Sender::Answered) => return None,
             _ if !subjects.rejected.contains(&server) => {
                 self.progress.leaves(segment, interface);
+                if self.drains.has(server) {
+                    let clients = self.possible_senders(segment, now);
+                    self.drains.leaves(segment, clients, now);
+                }
                 return None;
             }
             Some(Sender::Client(client)) => vec![client],
@@ -134,6 +136,17 @@ impl Watch {
         Some(FlowState::Stuck(clients))
     }
 
+    /// Netfilter translates the host's own flows before the tap sees them. It also translates back
+    /// a reset that is addressed to what the tap has seen.
+    fn possible_senders(&self, segment: &Segment, now: Instant) -> Vec<ClientEnd> {
+        if let Some(Sender::Client(client)) = self.senders.of(segment) {
+            return vec![client];
+        }
+        let mut clients = self.likely_senders(segment, now);
+        clients.push(as_written(segment, None));
+        clients
+    }
+
     /// NAT keeps a client's port where it can. Where it has not, the segment may answer a nudge.
     fn likely_senders(&self, segment: &Segment, now: Instant) -> Vec<ClientEnd> {
         let port = segment.source.port();
@@ -145,6 +158,14 @@ impl Watch {
             }
         }
         clients
+    }
+}
+
+fn as_written(segment: &Segment, link: Option<Neighbour>) -> ClientEnd {
+    ClientEnd {
+        local: segment.source,
+        dialled: segment.destination,
+        link,
     }
 }
 
@@ -197,6 +218,7 @@ mod tests {
             sequence: 1000,
             acknowledgement: Some(u32::MAX - 50),
             payload_length: 0,
+            is_last: false,
         }
     }
 

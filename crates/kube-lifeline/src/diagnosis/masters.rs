@@ -194,7 +194,11 @@ fn fault(backend: &BackendView) -> Option<Finding> {
         ..
     } = backend;
     let is_odd = matches!(evidence, Evidence::Denied(_)) && !evidence.blames_credentials();
-    if matches!(verdict, Verdict::Ready | Verdict::Unknown) && !is_odd {
+    if matches!(
+        verdict,
+        Verdict::Ready | Verdict::Unknown | Verdict::Drained
+    ) && !is_odd
+    {
         return None;
     }
     let what = format!("{address} is {verdict} ({evidence})");

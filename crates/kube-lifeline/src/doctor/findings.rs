@@ -2,9 +2,8 @@
 
 use anstyle::AnsiColor;
 use lifeline_problem::Problem;
+use lifeline_terminal::screen::Screen;
 use serde::Serialize;
-
-use crate::screen::Screen;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,7 +64,7 @@ impl Findings {
     }
 
     pub(super) fn lay_out(&self) -> String {
-        let mut screen = Screen::new();
+        let mut screen = Screen::default();
         for line in &self.0 {
             let (word, colour) = match line.level {
                 Level::Ok => ("ok", AnsiColor::Green),

@@ -12,13 +12,13 @@ use lifeline_client::tcp;
 use lifeline_client::{ApiClient, Certificate, Credentials, Identity};
 use lifeline_policy::{ConnectFailure, Evidence, MAX_BACKENDS, Outcome, Verdict};
 use lifeline_problem::Problem;
+use lifeline_terminal::screen::{brief, spaced};
 use tokio::time::timeout;
 
 use super::findings::{Findings, Level};
 use super::setup::Setup;
 use crate::remedy::{self, CHECK_ETCD, CHECK_THE_NETWORK, ETCD_IS_STALLED, GIVE_CREDENTIALS};
 use crate::report::BackendReport;
-use crate::screen::{brief, spaced};
 
 /// Long enough for two lost SYNs.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(3500);

@@ -7,12 +7,12 @@ use lifeline_client::names::{ResolverSettings, Upstream};
 use lifeline_client::{Credentials, Kubeconfig, service};
 use lifeline_node::port::UsualPort;
 use lifeline_problem::Problem;
+use lifeline_terminal::screen::spaced;
 
 use super::findings::{Findings, Level};
 use crate::admin;
 use crate::config::{Config, Flags};
 use crate::report::{ProxyReport, SourceReport};
-use crate::screen::spaced;
 
 pub(super) struct Setup {
     pub(super) config: Config,

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{IsTerminal, stdin};
 
 use lifeline_problem::{OrProblem, Problem, plain};
+use lifeline_terminal::screen;
 
 use crate::cli::Consent;
-use crate::screen;
 
 pub(super) fn say(line: &str) {
     screen::print(&(plain(line) + "\n"));

@@ -11,12 +11,12 @@ use lifeline_node::port::{self, LISTEN_ELSEWHERE, UsualPort};
 use lifeline_node::{Kubelet, LocalApiserver};
 use lifeline_policy::{Prefer, Switch};
 use lifeline_problem::Problem;
+use lifeline_terminal::exit::Error;
 
 use super::config_text::with_settings;
 use super::consent::say;
 use crate::cli::{InstallArgs, Role};
 use crate::config::{Address, CONFIG_FILE, Choice, Config, Preference, Target};
-use crate::exit::Error;
 
 const HEADER: &str =
     "# Written by `kube-lifeline install`. After a change: systemctl reload kube-lifeline\n";

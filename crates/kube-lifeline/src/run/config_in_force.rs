@@ -8,12 +8,12 @@ use lifeline_node::mirror::BETWEEN_CHECKS;
 use lifeline_policy::Source;
 use lifeline_problem::Problem;
 use lifeline_proxy::status::Status;
+use lifeline_terminal::exit::Error;
 use tracing::warn;
 
 use super::blocking::off_thread;
 use super::listeners::{Bound, OnClaim, WantedAddresses};
 use crate::config::{Config, Flags};
-use crate::exit::Error;
 use crate::last_good::LastGood;
 
 /// A config with its sockets, ready to be put in force.

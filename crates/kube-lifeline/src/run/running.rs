@@ -12,6 +12,7 @@ use lifeline_policy::Tenant;
 use lifeline_problem::{OrProblem, Problem};
 use lifeline_proxy::task::{self, Task};
 use lifeline_proxy::{Beginning, Control, Handle};
+use lifeline_terminal::exit::Error;
 use tokio::signal::unix::Signal;
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, timeout};
@@ -25,7 +26,6 @@ use super::{balancers, fence, successor, survey};
 use crate::admin;
 use crate::conditions::{SharedConditions, Upgrades};
 use crate::config::{Config, Flags};
-use crate::exit::Error;
 use crate::log::Log;
 use crate::unix_time::unix_seconds;
 

@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 
 use lifeline_files::Stamps;
 use lifeline_problem::{OrProblem, Problem};
+use lifeline_terminal::exit::Error;
+use lifeline_terminal::screen;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::handover::{self, Handover};
 use crate::cli::TRIAL;
 use crate::config::Flags;
-use crate::exit::Error;
-use crate::screen;
 
 /// The last line of a trial that has passed. A program that merely exits with 0 does not say it.
 const CONSENT: &str = "can take over";

@@ -6,16 +6,16 @@ use anstyle::AnsiColor;
 use lifeline_client::names::Upstream;
 use lifeline_policy::Verdict;
 use lifeline_proxy::status::EntryKind;
+use lifeline_terminal::screen::{self, Screen, brief, spaced};
 
 use crate::diagnosis::{Diagnosis, Health};
 use crate::report::{BackendReport, EventReport, ProxyReport, Report, SourceReport};
-use crate::screen::{self, Screen, brief, spaced};
 
 const EVENTS_SHOWN: usize = 12;
 const NO_HEAD: &str = "          ";
 
 pub(super) fn lay_out(Report { diagnosis, proxy }: &Report) -> String {
-    let mut screen = Screen::new();
+    let mut screen = Screen::default();
     diagnosis_rows(&mut screen, diagnosis);
 
     let widths = proxy
@@ -118,6 +118,7 @@ fn backend_row(screen: &mut Screen, backend: &BackendReport, width: usize, proxy
             Verdict::Unknown
             | Verdict::Slow
             | Verdict::Retired
+            | Verdict::Drained
             | Verdict::ShuttingDown
             | Verdict::Unroutable,
         ) => AnsiColor::Yellow,

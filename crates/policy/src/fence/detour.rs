@@ -46,6 +46,8 @@ impl Detours {
             rule.tier.max(Tier::Foreign)
         } else if rule.pods != Pods::LeftAlone {
             rule.tier
+        } else if backend.is_drained {
+            Tier::Drained
         } else if self.probations[&backend.address()].ends().is_some() {
             Tier::Recovering
         } else {

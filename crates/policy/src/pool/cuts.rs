@@ -13,13 +13,8 @@ use crate::recorder::Observation;
 use crate::time::Time;
 
 impl Pool {
-    /// The backend's eviction has changed from `former`.
-    pub(super) fn start_eviction(
-        &mut self,
-        backend: SocketAddr,
-        former: Option<Eviction>,
-        now: Time,
-    ) {
+    /// The backend's eviction has changed.
+    pub(super) fn start_eviction(&mut self, backend: SocketAddr, now: Time) {
         let wanted = self.evictions.for_relay(backend, now);
         match wanted {
             Some(reset) if reset.span.is_zero() => {
@@ -27,9 +22,7 @@ impl Pool {
                     self.cut(id, backend, reset, Manner::Reset, now);
                 }
             }
-            _ => self
-                .connections
-                .replan(backend, former, wanted, now, &mut self.rng),
+            _ => self.connections.replan(backend, wanted, now, &mut self.rng),
         }
     }
 

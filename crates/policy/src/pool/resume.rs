@@ -104,6 +104,7 @@ impl Pool {
         }
         let verdict = match known.verdict {
             _ if known.usable => Some(Verdict::Ready),
+            Verdict::Drained => Some(Verdict::Ready),
             // These say nothing of its health.
             Verdict::Unknown | Verdict::Retired => None,
             verdict => Some(verdict),

@@ -142,7 +142,7 @@ fn one_quick_failure_changes_no_verdict() {
 }
 
 #[test]
-fn a_shutdown_drains_the_quiet_first_and_the_busy_only_when_time_is_up() {
+fn a_shutdown_drains_the_quiet_first_and_the_busy_between_two_requests() {
     for seed in 0..20 {
         let mut world = World::settled(seed, &[Writer, Heartbeat]);
         let (home, start) = (world.home(), world.now);
@@ -154,8 +154,8 @@ fn a_shutdown_drains_the_quiet_first_and_the_busy_only_when_time_is_up() {
         assert!(
             first.manner == Manner::Drained
                 && first.cause == Cause::ShuttingDown
-                && last.manner == Manner::Reset
-                && last_at - start > secs(25)
+                && last.manner == Manner::Drained
+                && last_at - start > ms(7500)
         );
     }
 }

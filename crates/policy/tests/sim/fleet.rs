@@ -1,9 +1,12 @@
 //! A fleet against masters that slow down with their load. `--nocapture` shows the peaks.
 
-use lifeline_policy::Cause;
+use std::time::Duration;
+
+use lifeline_policy::{Cause, Cut, Manner};
 
 use crate::master::Fault;
-use crate::world::{World, defaults, master_at, secs};
+use crate::node::Habit;
+use crate::world::{World, defaults, master_at, ms, secs};
 
 /// A master has 16 cores for 5,000 nodes. With a quarter of each, a case is as hard and quicker.
 #[derive(Clone, Copy)]
@@ -71,6 +74,17 @@ fn withdrawing_a_master_from_an_overloaded_cluster_starts_no_chain_of_evictions(
 }
 
 #[test]
+fn a_drain_moves_every_client_in_time_and_leaves_the_other_masters_no_queue() {
+    drain_one(QUARTER);
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn a_drain_is_paced_for_5000_nodes() {
+    drain_one(FULL);
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn the_same_holds_for_5000_nodes() {
     lose_one(FULL);
@@ -103,6 +117,42 @@ fn roll(size: Size) {
             .all(|(_, cut)| cut.cause == Cause::Unreachable && master_at(cut.backend) < 3)
     );
     assert_settled("full roll", world);
+}
+
+/// Beside the same master vanishing, where all of its clients move at once.
+fn drain_one(size: Size) {
+    let [drained, lost] = [true, false].map(|is_planned| {
+        let mut world = fleet(4, size);
+        // One node in ten has a client that is never quiet.
+        for node in (0..size.nodes).step_by(10) {
+            world.add_client(node, Habit::Writer);
+        }
+        world.run(secs(5));
+        world.handshakes_each_second.clear();
+        let clients = world.loads()[0];
+        match is_planned {
+            true => world.drain(&[0]),
+            false => world.set(0, Fault::BlackHole),
+        }
+        let mut longest_queue = Duration::ZERO;
+        for _ in 0..301 {
+            world.run(ms(100));
+            let queues = world.masters[1..]
+                .iter()
+                .map(|it| it.busy_until - world.now);
+            longest_queue = queues.fold(longest_queue, Duration::max);
+        }
+        assert_eq!((world.loads()[0], world.cuts.len()), (0, clients));
+        let is_quiet = |(_, cut): &(_, Cut)| cut.manner == Manner::Drained;
+        assert!(!is_planned || world.cuts.iter().all(is_quiet));
+        let peak = *world.handshakes_each_second.values().max().unwrap();
+        println!(
+            "planned: {is_planned}; {clients} connections moved, at most {peak} a second; \
+             the longest queue was {longest_queue:?}"
+        );
+        (peak, longest_queue)
+    });
+    assert!(drained.0 * 5 < lost.0 && drained.1 < ms(50));
 }
 
 fn lose_one_under_overload(size: Size) {

@@ -18,6 +18,7 @@ impl World {
             && last_pass.is_none_or(|pass| self.now - pass > secs(4));
         let (last, lag) = match cause {
             Cause::Retired | Cause::Preferred | Cause::Rebalance | Cause::Stopping => return,
+            Cause::Drained => return,
             Cause::Unreachable if cannot_be_asked => return,
             // An outage leaves a flow with its next retransmission far off.
             Cause::DeadFlow if self.masters[at].last_faulty > self.last_outage => {
@@ -65,6 +66,7 @@ impl World {
             Cause::Unreachable => witness != backend && recent(heard.accepted_syn, secs(1)),
             Cause::Stopping => true,
             Cause::DeadFlow => recent(heard.accepted_syn, secs(1)),
+            Cause::Drained => witness != backend && recent(heard.pass, secs(17)),
             Cause::Preferred | Cause::Rebalance => recent(heard.pass, secs(17)),
             _ => {
                 let clean = heard.failure.is_none_or(|at| self.now - at >= secs(15));

@@ -6,6 +6,7 @@ mod blame;
 mod cases;
 mod client;
 mod discovery;
+mod drains;
 mod fence;
 mod fleet;
 mod gray;

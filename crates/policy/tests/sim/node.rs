@@ -61,6 +61,8 @@ pub(crate) struct Node {
     pub(crate) lenient: BTreeMap<usize, Keepalive>,
     pub(crate) saves: Vec<Vec<SocketAddr>>,
     pub(crate) probers: BTreeMap<usize, Prober>,
+    /// The master on which it watches for drains.
+    pub(crate) watches: Option<usize>,
     pub(crate) wake: Option<Time>,
 }
 
@@ -127,6 +129,7 @@ impl Gauges for Readings<'_> {
     fn connection(&self, id: ConnectionId) -> Option<SocketState> {
         let tcp = self.sockets.get(&id.0).filter(|tcp| tcp.connected)?;
         let round_trip = self.round_trip + self.masters[tcp.master].distance;
+        let unanswered = if tcp.sent > tcp.received { 500 } else { 0 };
         Some(SocketState {
             outstanding: if tcp.is_acknowledged() {
                 Outstanding::Nothing
@@ -136,6 +139,7 @@ impl Gauges for Readings<'_> {
                 Outstanding::Unacknowledged
             },
             backlog: false,
+            unanswered: Unanswered::default().after_sending(unanswered),
             since_ack: self.now - tcp.acked,
             since_sent: self.now - tcp.sent,
             since_received: self.now - tcp.received,
@@ -203,6 +207,7 @@ impl World {
             lenient: BTreeMap::new(),
             saves: Vec::new(),
             probers: BTreeMap::new(),
+            watches: None,
             wake: Some(self.now),
         });
         let node = self.nodes.len() - 1;
@@ -279,6 +284,10 @@ impl World {
             }
             Action::Announce { moved, .. } => self.announcements.push((self.now, moved)),
             Action::Note(_) => {}
+            Action::WatchDrains(via) => {
+                node.watches = Some(master_at(via));
+                self.send_drains(index);
+            }
             Action::SetKeepalive { backend, keepalive } => {
                 node.lenient.remove(&master_at(backend));
                 if keepalive != Keepalive::STRICT {

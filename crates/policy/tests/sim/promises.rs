@@ -418,7 +418,7 @@ fn a_master_removed_from_dns_is_drained_in_70_s_and_not_before_30() {
         assert!(
             world.cuts[0].0 - start >= secs(30)
                 && world.cuts[0].1.manner == Manner::Drained
-                && world.cuts[1].1.manner == Manner::Reset
+                && world.cuts[1].1.manner == Manner::Drained
         );
     });
 }

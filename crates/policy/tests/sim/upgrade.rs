@@ -24,6 +24,7 @@ impl World {
         };
         node.pool
             .handle(Event::CredentialsChanged(credentials), now);
+        node.pool.handle(Event::Drains(self.drained.clone()), now);
         node.pool.resume(&known, &missing, orders, now);
         node.sockets.retain(|_, tcp| tcp.user != User::SynProbe);
         for (&id, tcp) in &node.sockets {
@@ -118,7 +119,7 @@ fn an_upgrade_while_the_nodes_link_is_down_costs_no_idle_connection() {
 }
 
 #[test]
-fn before_an_exit_a_quiet_connection_is_drained_and_a_busy_one_is_cut_only_at_the_end() {
+fn before_an_exit_a_quiet_connection_is_drained_and_a_busy_one_between_two_requests() {
     for seed in 0..SEEDS {
         let mut world = World::settled(seed, &[Habit::Watch, Habit::Writer]);
         let start = world.now;
@@ -137,7 +138,7 @@ fn before_an_exit_a_quiet_connection_is_drained_and_a_busy_one_is_cut_only_at_th
             (Cause::Stopping, Manner::Drained)
         );
         assert!(*drained_at - start <= secs(10));
-        let (busy_at, _) = cut_of(busy).unwrap();
-        assert!(*busy_at - start >= secs(17));
+        let (busy_at, busy) = cut_of(busy).unwrap();
+        assert!(*busy_at - start >= secs(5) && busy.manner == Manner::Drained);
     }
 }

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use lifeline_policy::{Cause, Cut, FenceOrders, Moved, Probe, Protocol, Settings, Time, Verdict};
+use lifeline_policy::{
+    Cause, Cut, DrainList, FenceOrders, Moved, Probe, Protocol, Settings, Time, Verdict,
+};
 
 use crate::master::{Fault, Gate, Master};
 use crate::node::{Habit, Node, Step};
@@ -28,8 +30,8 @@ pub(crate) const fn secs(count: u64) -> Duration {
 pub(crate) fn address(master: usize) -> SocketAddr {
     let port = 7000 + master as u16;
     match master {
-        FIRST_V6.. => SocketAddr::from(([0x2001, 0xdb8, 0, 0, 0, 0, 0, 1], port)),
-        _ => SocketAddr::from(([192, 0, 2, 1], port)),
+        FIRST_V6.. => SocketAddr::from(([0x2001, 0xdb8, 0, 0, 0, 0, 0, port], port)),
+        _ => SocketAddr::from(([198, 18, (master / 256) as u8, master as u8], port)),
     }
 }
 
@@ -78,6 +80,8 @@ pub(crate) struct World {
     /// Answer with this many of the addresses, picked at random.
     pub(crate) subset: Option<usize>,
     pub(crate) endpoints: Vec<usize>,
+    /// What the annotation says.
+    pub(crate) drained: DrainList,
     /// The master that is on the node itself.
     pub(crate) local: Option<usize>,
     /// The masters to which pods are connected.
@@ -126,6 +130,7 @@ impl World {
             ttl: secs(5),
             subset: None,
             endpoints: Vec::new(),
+            drained: DrainList::default(),
             local: None,
             flows: BTreeSet::new(),
             counted_none: None,

@@ -341,6 +341,9 @@ impl Fence {
         };
         if self.mode == CutMode::Enforce {
             wanted.rejected = orders.rejected.iter().map(|each| each.backend).collect();
+            wanted.draining = (orders.draining.iter())
+                .map(|each| (each.backend, each.span))
+                .collect();
             wanted.dead.clone_from(&orders.rejected_behind_service);
             wanted.unreachable.clone_from(&orders.unreachable);
             if let (Some(from), Some(to)) = (service, orders.detour) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lifeline_policy::{Cause, FenceOrders, Keepalive, Known, Rejection, Source, Verdict};
+use lifeline_policy::{Cause, Event, FenceOrders, Keepalive, Known, Rejection, Source, Verdict};
 
 use super::Control;
 use super::fence::Fence;
@@ -28,6 +28,7 @@ impl Control {
             connections: self.path.clients.carry(),
             backends: known.into_iter().map(carry_backend).collect(),
             missing: self.pool.missing(),
+            drained: self.drains.status().since.clone(),
             fence: self.fence.as_ref().map(Fence::carry),
             counters: self.path.metrics.carry(),
             lookup_failures: histories
@@ -46,6 +47,8 @@ impl Control {
         self.apply_options();
         self.started = carried.started.unwrap_or(self.started);
         self.path.metrics.resume(carried.counters);
+        self.drains.resume(carried.drained);
+        self.tell_policy(Event::Drains(self.drains.list()));
         self.discovery.resume(&carried.lookup_failures);
         self.journal.resume(carried.events, &carried.backends);
 
@@ -92,6 +95,7 @@ fn orders_of(fence: &CarriedFence) -> FenceOrders {
     FenceOrders {
         // The policy's first pass narrows these down, before the helper has had an order.
         rejected_behind_service: rejected.iter().map(|each| each.backend).collect(),
+        draining: Vec::new(),
         unreachable: Vec::new(),
         suspects: Vec::new(),
         rejected,

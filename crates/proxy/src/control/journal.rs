@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use crate::task::{self, Task};
 use lifeline_client::CredentialsStatus;
 use lifeline_fence::Freed;
-use lifeline_policy::{Cause, Cut, MAX_BACKENDS, Manner, Note};
+use lifeline_policy::{Cause, Cut, MAX_BACKENDS, Manner, Note, Verdict};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
@@ -110,6 +110,7 @@ impl Entries {
 pub(super) struct Journal {
     entries: Entries,
     verdict_since: BTreeMap<SocketAddr, SystemTime>,
+    steady_since: BTreeMap<SocketAddr, SystemTime>,
     /// Naming a client's process reads files, so it comes after the cut, and off the proxy's
     /// thread.
     cuts: mpsc::Sender<Cuts>,
@@ -129,6 +130,7 @@ impl Journal {
         Journal {
             entries,
             verdict_since: BTreeMap::new(),
+            steady_since: BTreeMap::new(),
             cuts,
             freed,
             _writers: writers,
@@ -167,6 +169,26 @@ impl Journal {
             .iter()
             .filter_map(|each| Some((each.address, each.since?)));
         self.verdict_since.extend(since);
+        let usable = backends.iter().filter(|each| each.usable);
+        self.steady_since
+            .extend(usable.filter_map(|each| Some((each.address, each.since?))));
+    }
+
+    pub(super) fn steady_since(&self, backend: SocketAddr) -> Option<SystemTime> {
+        self.steady_since.get(&backend).copied()
+    }
+
+    fn track_steadiness(&mut self, backend: SocketAddr, verdict: Verdict) {
+        match verdict {
+            Verdict::Ready | Verdict::Unknown => {
+                self.steady_since
+                    .entry(backend)
+                    .or_insert_with(SystemTime::now);
+            }
+            // In a large fleet, some node finds some master slow in every minute.
+            Verdict::Slow | Verdict::QueueFull => {}
+            _ => _ = self.steady_since.remove(&backend),
+        }
     }
 
     pub(super) fn verdict_since(&self, backend: SocketAddr) -> Option<SystemTime> {
@@ -225,12 +247,14 @@ impl Journal {
                 self.entries
                     .add(backend, EntryKind::Removed, "no source lists it".into());
                 self.verdict_since.remove(&backend);
+                self.steady_since.remove(&backend);
             }
             Note::Verdict {
                 backend,
                 verdict,
                 ref evidence,
             } => {
+                self.track_steadiness(backend, verdict);
                 let evidence = evidence.to_string();
                 if verdict.is_trouble() {
                     warn!(%backend, verdict = verdict.name(), evidence, "verdict");

@@ -1,5 +1,8 @@
 //! What the control loop's own tasks, and the rest of the process, send to it.
 
+use std::net::SocketAddr;
+
+use lifeline_client::drains::{DrainNews, WatchError};
 use lifeline_client::names::Lookup;
 use lifeline_fence::HelperReport;
 use lifeline_policy::{Event, Source};
@@ -12,6 +15,8 @@ use crate::status::{HelperState, ServiceStatus, Status};
 pub(super) enum Message {
     Event(Event),
     Resolved(Source, Lookup),
+    /// A failure comes with the backend that was asked.
+    Drains(Result<DrainNews, (SocketAddr, WatchError)>),
     Fence(FenceNews),
     Configure(Box<Options>),
     Report(oneshot::Sender<Status>),

@@ -95,10 +95,14 @@ impl Probes {
         self.backends.keys().copied().collect()
     }
 
+    pub(super) fn client(&self, backend: SocketAddr) -> Option<Rc<ApiClient>> {
+        Some(self.backends.get(&backend)?.client.clone())
+    }
+
     /// The probes' own, if other requests can share its connection.
     pub(super) fn shared_client(&self, backend: SocketAddr) -> Option<Rc<ApiClient>> {
-        let client = &self.backends.get(&backend)?.client;
-        (client.protocol() == Some(Protocol::Http2)).then(|| client.clone())
+        self.client(backend)
+            .filter(|client| client.protocol() == Some(Protocol::Http2))
     }
 
     pub(super) fn socket(&self, backend: SocketAddr) -> Option<SocketState> {

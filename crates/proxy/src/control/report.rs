@@ -15,6 +15,7 @@ impl Control {
         let home = snapshot.routes.home();
         let backends = self.pool.backends().into_iter().map(|view| BackendStatus {
             since: self.journal.verdict_since(view.address).unwrap_or(now),
+            steady_since: self.journal.steady_since(view.address),
             probe_time: self.probes.last_time(view.address),
             connections: snapshot
                 .links
@@ -53,6 +54,8 @@ impl Control {
             over_memory_share: self.path.queues.over_share(),
             backends,
             missing: self.pool.missing(),
+            drains: self.drains.status().clone(),
+            drain_span: self.options.policy.timings.drain,
             save_problem: self.saver.problem(),
             sources: sources.collect(),
             handshakes_abandoned: self.pool.handshakes_abandoned(self.clock.now()),

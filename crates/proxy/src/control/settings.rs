@@ -65,6 +65,7 @@ impl Control {
                 journal::log_credentials(&self.files.credentials.status);
             }
             self.discovery.credentials_changed();
+            self.drains.restart(&self.files.credentials.status);
             self.tell_policy(Event::CredentialsChanged(self.files.probe_credentials()));
         }
         if before.upstreams.is_empty() {

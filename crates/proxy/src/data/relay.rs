@@ -146,7 +146,7 @@ impl<'a> Pump<'a> {
             }
             Direction::ToClient => {
                 self.path.metrics.bytes_to_client.inc_by(bytes as u64);
-                self.flow.note_received();
+                self.flow.note_received(bytes);
             }
         }
     }

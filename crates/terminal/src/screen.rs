@@ -7,26 +7,28 @@ use anstyle::AnsiColor;
 use lifeline_problem::plain;
 use textwrap::{Options, WordSplitter};
 
-pub(crate) const WIDTH: usize = 100;
+pub const WIDTH: usize = 100;
 /// With less room than this beside its head, a row goes on under it.
 const NARROWEST_BODY: usize = 25;
 
-pub(crate) struct Screen {
+pub struct Screen {
     text: String,
     coloured: bool,
 }
 
-impl Screen {
-    pub(crate) fn new() -> Screen {
+impl Default for Screen {
+    fn default() -> Screen {
         let wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
         Screen {
             text: String::new(),
             coloured: wanted && std::io::stdout().is_terminal(),
         }
     }
+}
 
+impl Screen {
     /// `head`, then `body` wrapped beside it, or under it if the head is wide.
-    pub(crate) fn row(&mut self, head: &str, body: &str) {
+    pub fn row(&mut self, head: &str, body: &str) {
         let head = plain(head);
         let head_width = head.chars().count();
         let indent = if head_width > WIDTH - NARROWEST_BODY {
@@ -45,7 +47,7 @@ impl Screen {
     }
 
     /// One line, cut short if need be.
-    pub(crate) fn line(&mut self, text: &str) {
+    pub fn line(&mut self, text: &str) {
         let text = plain(text.trim_end());
         if text.chars().count() > WIDTH {
             self.text.extend(text.chars().take(WIDTH - 3));
@@ -56,13 +58,14 @@ impl Screen {
         self.text.push('\n');
     }
 
+    /// One line, however wide.
+    pub fn long_line(&mut self, text: &str) {
+        self.text += &plain(text.trim_end());
+        self.text.push('\n');
+    }
+
     /// Colours the first `word` in what `write` adds.
-    pub(crate) fn highlight(
-        &mut self,
-        word: &str,
-        colour: AnsiColor,
-        write: impl FnOnce(&mut Screen),
-    ) {
+    pub fn highlight(&mut self, word: &str, colour: AnsiColor, write: impl FnOnce(&mut Screen)) {
         let start = self.text.len();
         write(self);
         if self.coloured {
@@ -72,13 +75,13 @@ impl Screen {
         }
     }
 
-    pub(crate) fn into_text(self) -> String {
+    pub fn into_text(self) -> String {
         self.text
     }
 }
 
 /// False if no one is reading any more, as after `| head`.
-pub(crate) fn print(text: &str) -> bool {
+pub fn print(text: &str) -> bool {
     let mut out = std::io::stdout();
     out.write_all(text.as_bytes())
         .and_then(|()| out.flush())
@@ -86,7 +89,7 @@ pub(crate) fn print(text: &str) -> bool {
 }
 
 /// A span of time in its largest unit that still gives two digits of it.
-pub(crate) fn brief(seconds: f64) -> String {
+pub fn brief(seconds: f64) -> String {
     match seconds {
         ..120.0 => format!("{:.0}s", seconds.max(0.0)),
         ..7200.0 => format!("{:.0}m", seconds / 60.0),
@@ -96,13 +99,13 @@ pub(crate) fn brief(seconds: f64) -> String {
 }
 
 /// With a space between each two.
-pub(crate) fn spaced(items: impl IntoIterator<Item = impl ToString>) -> String {
+pub fn spaced(items: impl IntoIterator<Item = impl ToString>) -> String {
     let words: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     words.join(" ")
 }
 
 /// As in a sentence: "a, b and c".
-pub(crate) fn listed(items: &[String]) -> String {
+pub fn listed(items: &[String]) -> String {
     match items {
         [most @ .., last] if !most.is_empty() => format!("{} and {last}", most.join(", ")),
         _ => items.concat(),
@@ -110,7 +113,7 @@ pub(crate) fn listed(items: &[String]) -> String {
 }
 
 /// The same, but past the sixth it only says how many more there are.
-pub(crate) fn a_few_of(items: &[String]) -> String {
+pub fn a_few_of(items: &[String]) -> String {
     match items.split_at_checked(6) {
         Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
         _ => listed(items),

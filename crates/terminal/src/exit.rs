@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use lifeline_problem::Problem;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Code {
+pub enum Code {
     Failed = 1,
     /// The same as for a bad flag.
     BadConfig = 2,
@@ -22,9 +22,9 @@ impl From<Code> for ExitCode {
 }
 
 #[derive(Debug)]
-pub(crate) struct Error {
-    pub(crate) problem: Problem,
-    pub(crate) code: Code,
+pub struct Error {
+    pub problem: Problem,
+    pub code: Code,
 }
 
 impl From<Problem> for Error {
@@ -37,7 +37,7 @@ impl From<Problem> for Error {
 }
 
 impl Error {
-    pub(crate) fn report(self) -> ExitCode {
+    pub fn report(self) -> ExitCode {
         let (what, help) = (self.problem.what(), self.problem.help());
         _ = writeln!(std::io::stderr(), "error: {what}\nhelp: {help}");
         self.code.into()

@@ -1,0 +1,54 @@
+//! `kubectl lifeline`: asks every node's proxy, and drains a master for all of them at once.
+//!
+//! It runs on operators' laptops, so it uses nothing that only Linux has.
+
+mod cli;
+mod cluster;
+mod complete;
+mod drain;
+mod fleet;
+mod leavers;
+mod masters;
+mod progress;
+mod status;
+mod wait;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use lifeline_problem::{OrProblem, Problem};
+use lifeline_terminal::exit::Error;
+use lifeline_terminal::manual;
+
+use crate::cli::{Cli, Command};
+use crate::cluster::Cluster;
+
+fn main() -> ExitCode {
+    start(&Cli::parse()).unwrap_or_else(|problem| Error::from(problem).report())
+}
+
+fn start(cli: &Cli) -> Result<ExitCode, Problem> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .or_problem("cannot start", "check the limits on open files and memory")?;
+    let result = runtime.block_on(dispatch(cli));
+    // A lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+async fn dispatch(cli: &Cli) -> Result<ExitCode, Problem> {
+    let cluster = || Cluster::connect(&cli.connection, &cli.scope);
+    match &cli.command {
+        Command::Status { output } => return status::show(&cluster().await?, *output).await,
+        Command::Drain(args) => return drain::drain(&cluster().await?, args).await,
+        Command::Undrain { master, .. } => {
+            drain::undrain(&cluster().await?, master.as_deref()).await?
+        }
+        Command::Wait(args) => wait::wait(&cluster().await?, args).await?,
+        Command::Complete { words } => complete::print(Cli::command(), words),
+        Command::Generate { folder } => manual::generate(Cli::command(), folder)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
