@@ -14,7 +14,7 @@ from rig.box import Box
 from rig.clients import Watcher
 from rig.pki import API_NAME
 from rig.pods import SERVICE, Pod, ruleset
-from rig.proxy import read_admin, read_status
+from rig.proxy import hosts_in_use, read_admin, read_status
 from rig.readme import command_with
 from rig.registry import registry
 from rig.sandboxed import assert_each_process_has_the_least, assert_frees_and_detours_past_netfilter
@@ -110,7 +110,7 @@ class Desk:
         kubeconfig = host.folder / "controller-manager.conf"
         flags = [f"--kubeconfig={kubeconfig}", "--leader-elect=false", "--secure-port=0"]
         stack.callback(host.start("scheduler", KUBE_BIN / "kube-scheduler", *flags).stop)
-        path = f"PATH={os.path.dirname(HELM)}:{KUBE_BIN}:{os.environ['PATH']}"
+        path = f"PATH={os.path.dirname(HELM)}:{KUBE_BIN}:{DIST}:{os.environ['PATH']}"
         self.enter = [*host.enter, "env", "-C", REPOSITORY, path, f"KUBECONFIG={kubeconfig}"]
         self.enter += [f"SSL_CERT_FILE={cluster.pki.ca}", f"HELM_CACHE_HOME={host.folder}"]
 
@@ -215,6 +215,23 @@ def test_a_published_chart_is_ready_only_where_it_protects_and_names_who_it_does
     cluster.api(f"/api/v1/nodes/{box.name}", "DELETE")
 
 
+def assert_the_plugin_drains_through_both(cluster, desk, box):
+    """The chart's proxy, and the one that `install` has set up."""
+
+    def lifeline(*words):
+        return attempt(*desk.enter, "kubectl", "lifeline", *words)
+
+    (node,) = json.loads(lifeline("status", "-o", "json").stdout)["nodes"]
+    assert len(node["versions"]) == 2 and node["fence"] and node["notes"] == [], node
+    master = hosts_in_use(cluster, box.host)[0].ip
+    try:
+        assert lifeline("drain", master, "--no-wait").returncode == 0
+        for port in (7446, ADMIN_PORT):
+            wait_for("the drain", lambda port=port: read_status(box.host, port)["drains"]["masters"])
+    finally:
+        assert lifeline("undrain", master).stdout == f"{master} is no longer drained\n"
+
+
 def test_install_upgrade_and_uninstall_beside_an_installed_proxy(cluster, desk, figure):
     add_prometheus_operators_types(cluster)
     desk.run("kubectl", "create", "namespace", "lifeline")
@@ -251,6 +268,7 @@ def test_install_upgrade_and_uninstall_beside_an_installed_proxy(cluster, desk, 
         proxy = assert_each_process_has_the_least(box)
         assert box.secrets_within_reach(proxy, "/") == set()
         assert read_status(box.host)["coverage"]["fenced"]
+        assert_the_plugin_drains_through_both(cluster, desk, box)
 
         values = f"--set=shutdownDelaySeconds=10,upstream={API_NAME},serverName={API_NAME}"
         helm("upgrade", "kube-lifeline", CHART, "--wait", *MONITORING, values)

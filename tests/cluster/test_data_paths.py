@@ -9,6 +9,7 @@ import pytest
 from rig.clients import Newcomers, Watcher, Writer
 from rig.cluster import stopped
 from rig.data_paths import BridgePlugin, Firewalld
+from rig.drains import drained, drains_within
 from rig.ebpf import AtConnect, AtConnectAndRedirects, TcAndRedirects, TcBesideKubeProxy
 from rig.plugged import BY_NFTABLES, BY_NFTABLES_AND_CONNECT, BY_TAP_AND_CONNECT, PluggedNode
 from rig.shell import wait_for
@@ -36,9 +37,11 @@ def on_each(function, items):
 def twins(cluster):
     """The fenced nodes, and their controls."""
     cluster.wait_ready()
+    short_drain = drains_within(cluster, 10)
     with ExitStack() as stack:
         fenced, controls = (
-            on_each(lambda kind: stack.enter_context(PluggedNode(cluster, kind)), WHAT_PODS_GET) for _ in range(2)
+            on_each(lambda kind: stack.enter_context(PluggedNode(cluster, kind, short_drain)), WHAT_PODS_GET)
+            for _ in range(2)
         )
         on_each(PluggedNode.start_kube_proxy, fenced + controls)
         yield fenced, controls
@@ -114,6 +117,20 @@ def trouble(cluster, fault, victim):
         "loses etcd": victim.without_etcd,
     }
     return faults[fault]()
+
+
+def test_pods_leave_a_drained_master_and_no_other(cluster, twins, figure):
+    spared, victim = cluster.masters[:2]
+    with pods_of(twins, victim, spared) as (fenced, controls), drained(cluster, victim.ip):
+        start = time.monotonic()
+        for each in fenced:
+            moved = [wait_for(f"{each.name}: {who}", lambda it=it: it.cut_at, 20)[0] for who, it in each.stuck.items()]
+            figure(f"{each.name}, a drain of 10 s: last flow moved", max(moved) - start, 10)
+            writer = each.stuck["writer"]
+            wait_for(f"{each.name}: service", lambda writer=writer: writer.served_after_cut, 15)
+            assert writer.master != victim.ip, each.name
+        assert [each.name for each in fenced if each.spared.cut_at or not still_leads(each.leader)] == []
+        assert_none_is_cut(controls)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 from rig.clients import Newcomers, Watcher, Writer
 from rig.cluster import Master, stopped
+from rig.drains import drained
 from rig.ebpf import AtConnect, AtConnectAndRedirects, TcAndRedirects, TcBesideKubeProxy
 from rig.pki import API_NAME
 from rig.plugged import PluggedNode
@@ -162,6 +163,13 @@ def test_the_same_holds_for_ipv6(cluster, figure):
         list(pool.map(lambda node: node.start(usable=2), nodes.values()))
         # A new apiserver is slow at first, and the other must be fit to be a witness.
         time.sleep(3)
+
+        with ExitStack() as drain:
+            held = [drain.enter_context(nodes[mode].clients_on(masters[0], *places[mode])) for mode in nodes]
+            clients = [client for each in held for pair in each.values() for client in pair]
+            drain.enter_context(drained(cluster, masters[0].host.ipv6, at=masters[1]))
+            wait_for("each to leave a drained master", lambda: all(client.cut_at for client in clients), 40)
+        wait_for("no detour", lambda: not any(node.fence()["detour"] for node in nodes.values()), 100)
 
         held = {mode: stack.enter_context(nodes[mode].clients_on(masters[0], *places[mode])) for mode in nodes}
         stack.enter_context(cluster.network.black_hole(masters[0].host))

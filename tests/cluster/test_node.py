@@ -169,6 +169,8 @@ def the_rpm_installs_and_its_removal_does_not_strand_the_node(cluster, box):
     # On Debian, rpm does not know that /bin/sh is there.
     box.run("rpm", "--install", "--force-debian", "--nodeps", *DIST.glob("*.rpm"))
     assert box.snapshot() == before
+    offers = box.run("env", f"PATH=/usr/bin:{KUBE_BIN}", "kubectl", "__complete", "lifeline", "dr")
+    assert offers.startswith("drain\n") and "drain" in box.run("zcat", "/usr/share/man/man1/kubectl-lifeline.1.gz")
     box.run("kube-lifeline", "install", "--yes")
     assert serves(box)
     box.run("rpm", "--erase", "--force-debian", "kube-lifeline")

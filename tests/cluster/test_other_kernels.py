@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 from rig.clients import Watcher, Writer
 from rig.data_paths import Ipvs
+from rig.drains import drained
 from rig.ebpf import AtConnectAndRedirects, Netkit, TcAndRedirects
 from rig.plugged import BY_NFTABLES, BY_TAP_AND_CONNECT, PluggedNode
 from rig.shell import wait_for
@@ -42,6 +43,35 @@ def trial(cluster, kind, summary):
                 time.sleep(max(0, start + 15 - time.monotonic()))
                 assert still_leads(leader) and not elsewhere.cut_at
     return freed
+
+
+def drain_trial(cluster, kind, summary):
+    spared, victim = cluster.masters[:2]
+    with PluggedNode(cluster, kind) as node, ExitStack() as stack:
+        node.start_kube_proxy()
+
+        def client(kind, master):
+            return stack.enter_context(kind(cluster, node.pod, node.by_service).settle(master.ip))
+
+        with node.service_leading_to(victim):
+            leaving = [client(Writer, victim), *(client(Watcher, victim) for _ in range(8))]
+        elsewhere = client(Watcher, spared)
+        node.start().wait_until_pods_get(summary)
+        with drained(cluster, victim.ip):
+            start = time.monotonic()
+            moved = max(wait_for("a move", lambda each=each: each.cut_at, 40)[0] for each in leaving) - start
+            wait_for("service", lambda: leaving[0].served_after_cut)
+            assert leaving[0].master != victim.ip and not elsewhere.cut_at
+    return moved
+
+
+@pytest.mark.parametrize(
+    ("kind", "summary"), [(Ipvs, BY_NFTABLES), (Netkit, BY_TAP_AND_CONNECT)], ids=["ipvs", "netkit"]
+)
+def test_pods_leave_a_drained_master(cluster, figure, kind, summary):
+    cluster.wait_ready()
+    moved = under_linux("6.12", cluster, drain_trial, kind, summary)
+    figure(f"Linux 6.12, {kind.__name__}: last flow moved off a drained master", moved, 30)
 
 
 @pytest.mark.parametrize(

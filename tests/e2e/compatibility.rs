@@ -77,7 +77,8 @@ const STATUS_FIELDS: &str = "
     events.at events.kind events.backend events.detail events.reason events.client
     queued_bytes diagnosis.notes backends.round_trip_seconds fence coverage
     upgrades.done upgrades.refused upgrades.at upgrades.problem
-    missing behind_balancer backends.load_balancer";
+    missing behind_balancer backends.load_balancer
+    backends.drained backends.steady_since drains.watching drains.problem drains.span_seconds drains.masters";
 
 /// With the fence, and after `install`.
 const FURTHER_STATUS_FIELDS: &str = "
@@ -89,8 +90,8 @@ const DOCTOR_FIELDS: &str =
     "version level status findings.check findings.level findings.message findings.remedy";
 
 const VERDICTS: &str = "ready,unknown,slow,unreachable,frozen,not ready,shutting down,retired,foreign,\
-    not accepting,mtu blackhole,rejects node,odd answer,unroutable,queue full";
-const CUT_REASONS: &str = "unreachable,frozen,not ready,shutting down,retired,dead flow,preferred,rebalance,\
+    not accepting,mtu blackhole,rejects node,odd answer,unroutable,queue full,drained";
+const CUT_REASONS: &str = "unreachable,frozen,not ready,shutting down,retired,dead flow,drained,preferred,rebalance,\
     mtu blackhole,rejects node,stopping";
 
 /// The name, the type, and a label with its values.

@@ -137,6 +137,8 @@ impl Obstacles {
     fn add_master(&mut self, fleet: &Fleet, row: &MasterRow) {
         let name = fleet.name_of(row.address.ip());
         let mut doubts = ByReason::new();
+        // One that is bad somewhere may be gone, and forgotten by the rest.
+        let is_new = row.is_endpoint && row.verdicts.is_empty();
         for node in &fleet.nodes {
             let known = masters::as_seen_by(node);
             let reads_the_list = known.values().flatten().any(|it| it.is_endpoint());
@@ -144,9 +146,7 @@ impl Obstacles {
                 Some(seen) => masters::trouble(seen)
                     .into_iter()
                     .for_each(|it| doubts.add(it, node)),
-                None if reads_the_list && row.is_endpoint => {
-                    doubts.add("not known yet".into(), node)
-                }
+                None if reads_the_list && is_new => doubts.add("not known yet".into(), node),
                 None => {}
             }
         }

@@ -2,7 +2,8 @@
 //!
 //! TLS hides the requests, so only sizes and times are known. A client loses a request that is in
 //! flight at the cut, or that it sends before it has noticed. So a drain takes the best moment that
-//! the connection offers: a long silence, or else the lull just after a reply, or else any reply.
+//! the connection offers: a long silence, or else the lull after a reply to a client that keeps
+//! asking, or at the very end any pause.
 
 use std::time::Duration;
 
@@ -19,29 +20,43 @@ const LONG_SILENCE: Duration = ms(1300);
 /// By then a reply is whole, and a client that asks ten times a second is yet to ask again.
 const LULL: Duration = ms(40);
 const LULL_ENDS: Duration = ms(60);
-const END_OF_A_REPLY: Duration = ms(5);
+/// This many replies show a client that will ask again.
+const STEADY_AFTER: u8 = 3;
+const SHORTEST_PAUSE: Duration = ms(5);
 /// What an admission webhook gets by default.
 const LONGEST_REPLY: Duration = secs(10);
 /// HTTP/2's flow control and its PINGs fit in this, and no write does.
-const SMALL: u32 = 64;
+const SMALL: u16 = 64;
 /// Flow control follows the reply that calls for it as closely as this.
 const PROMPTLY: Duration = ms(20);
 
-/// How many bytes the client has sent since its last reply.
+/// A client's requests and their replies, as far as sizes show them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Unanswered(u32);
+pub struct Exchanges {
+    /// The bytes that it has sent since its last reply.
+    unanswered: u16,
+    /// How many of its requests have had a reply, of those that are not small. It wraps around.
+    answered: u8,
+}
 
-impl Unanswered {
-    pub fn after_sending(self, bytes: u32) -> Unanswered {
-        Unanswered(self.0.saturating_add(bytes))
+impl Exchanges {
+    pub fn after_sending(self, bytes: u32) -> Exchanges {
+        let bytes = bytes.try_into().unwrap_or(u16::MAX);
+        Exchanges {
+            unanswered: self.unanswered.saturating_add(bytes),
+            ..self
+        }
     }
 
-    /// A server's flow control answers no request.
-    pub fn after_receiving(self, bytes: u32) -> Unanswered {
-        if bytes > SMALL || self.0 <= SMALL {
-            Unanswered(0)
-        } else {
-            self
+    pub fn after_receiving(self, bytes: u32) -> Exchanges {
+        let is_asked = self.unanswered > SMALL;
+        // A server's flow control answers no request.
+        if is_asked && bytes <= SMALL.into() {
+            return self;
+        }
+        Exchanges {
+            unanswered: 0,
+            answered: self.answered.wrapping_add(is_asked.into()),
         }
     }
 }
@@ -51,7 +66,7 @@ impl Unanswered {
 pub struct Traffic {
     /// Whether bytes may be on their way, in either direction.
     pub is_moving: bool,
-    pub unanswered: Unanswered,
+    pub exchanges: Exchanges,
     pub since_sent: Duration,
     pub since_received: Duration,
 }
@@ -63,7 +78,7 @@ impl Traffic {
 
     /// A repeated GET is as small as flow control, but does not come on the heels of a reply.
     fn awaits_reply(&self) -> bool {
-        match self.unanswered.0 {
+        match self.exchanges.unanswered {
             0 => false,
             1..=SMALL => self.since_received > self.since_sent + PROMPTLY,
             _ => true,
@@ -81,11 +96,44 @@ pub struct Drain {
     lull_will_do: Option<Time>,
     /// `None` for one that is never forced.
     deadline: Option<Deadline>,
+    /// `None` until the first look.
+    replies: Option<Replies>,
+}
+
+/// Tells a client that keeps asking from one that is being streamed a long reply.
+#[derive(Clone, Copy, Debug)]
+struct Replies {
+    last_reading: u8,
+    since_first_look: u8,
+    /// The look that found the latest.
+    latest: Time,
+}
+
+impl Replies {
+    fn after_look(known: Option<Replies>, reading: u8, now: Time) -> Replies {
+        let Some(known) = known else {
+            return Replies {
+                last_reading: reading,
+                since_first_look: 0,
+                latest: now,
+            };
+        };
+        let new = reading.wrapping_sub(known.last_reading);
+        Replies {
+            last_reading: reading,
+            since_first_look: known.since_first_look.saturating_add(new),
+            latest: if new > 0 { now } else { known.latest },
+        }
+    }
+
+    fn are_steady(&self, now: Time) -> bool {
+        self.since_first_look >= STEADY_AFTER && now - self.latest < LULL_ENDS * 2
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Deadline {
-    any_reply_will_do: Time,
+    any_pause_will_do: Time,
     end: Time,
 }
 
@@ -100,9 +148,10 @@ impl Drain {
             longest_reply: LONGEST_REPLY.min(span * 3 / 8),
             lull_will_do: Some(start + span / 4),
             deadline: Some(Deadline {
-                any_reply_will_do: end.before(span / 20),
+                any_pause_will_do: end.before(span / 20),
                 end,
             }),
+            replies: None,
         }
     }
 
@@ -115,6 +164,7 @@ impl Drain {
             longest_reply: LONGEST_REPLY,
             lull_will_do: None,
             deadline: None,
+            replies: None,
         }
     }
 
@@ -128,6 +178,7 @@ impl Drain {
             longest_reply: LONGEST_REPLY,
             lull_will_do: Some(start + LONG_SILENCE),
             deadline: None,
+            replies: None,
         }
     }
 
@@ -142,6 +193,8 @@ impl Drain {
 
     /// Call it when the next look is due. Says how to cut the connection, if now.
     pub fn look(&mut self, traffic: Traffic, now: Time) -> Option<Manner> {
+        let reading = traffic.exchanges.answered;
+        self.replies = Some(Replies::after_look(self.replies, reading, now));
         let wait = self.until_quiet(traffic, now);
         if wait.is_zero() {
             return Some(Manner::Drained);
@@ -155,12 +208,13 @@ impl Drain {
     /// The soonest that the connection can count as quiet.
     fn until_quiet(&self, traffic: Traffic, now: Time) -> Duration {
         let takes_a_lull = self.lull_will_do.is_some_and(|from| now >= from);
-        let takes_any_reply = self.deadline.is_some_and(|it| now >= it.any_reply_will_do);
+        let takes_any_pause = self.deadline.is_some_and(|it| now >= it.any_pause_will_do);
         let shortest = if takes_a_lull {
             LULL
         } else {
             self.long_silence
         };
+        let is_steady = self.replies.is_some_and(|it| it.are_steady(now));
         let silence = traffic.silence();
 
         if traffic.is_moving {
@@ -168,9 +222,9 @@ impl Drain {
         } else if traffic.awaits_reply() {
             let overdue_in = self.longest_reply.saturating_sub(traffic.since_sent);
             overdue_in.min(shortest)
-        } else if takes_any_reply {
-            END_OF_A_REPLY.saturating_sub(silence)
-        } else if takes_a_lull && silence < LULL_ENDS {
+        } else if takes_any_pause {
+            SHORTEST_PAUSE.saturating_sub(silence)
+        } else if takes_a_lull && is_steady && silence < LULL_ENDS {
             LULL.saturating_sub(silence)
         } else {
             // A lull that has been missed may end at any moment.
@@ -187,57 +241,53 @@ mod tests {
     /// How long a client on a busy node may take to notice a cut.
     const NOTICES_IN: u64 = 15;
 
-    /// Drains a client that asks every `period` ms, and has each reply `takes` ms later. Gives how
-    /// many milliseconds after a request the cut came.
-    fn cut_of(seed: u64, period: u64, takes: u64, request: u32) -> (u64, Manner) {
-        let began = Time(secs(100) + ms(seed));
+    /// Gives the time of the cut, from the drain's start. `traffic` is that at each millisecond.
+    fn drain(seed: u64, traffic: impl Fn(u64) -> Traffic) -> (u64, Manner) {
+        let began = Time(secs(100));
         let mut drain = Drain::within(SPAN, Time::default(), began, &mut Rng::with_seed(seed));
         for _ in 0..10_000 {
-            let now = drain.next_look();
-            assert!(now - began <= SPAN);
-            let phase = now.0.as_millis() as u64 % period;
-            // The server's flow control comes at once, and must not pass for the reply.
-            let asked = Unanswered::default().after_sending(request);
-            let asked = if request > SMALL {
-                asked.after_receiving(35)
-            } else {
-                asked
-            };
-            let is_answered = phase >= takes;
-            let traffic = Traffic {
-                is_moving: false,
-                unanswered: if is_answered {
-                    asked.after_receiving(900)
-                } else {
-                    asked
-                },
-                since_sent: ms(phase),
-                since_received: ms((phase + period - takes) % period),
-            };
-            if let Some(manner) = drain.look(traffic, now) {
-                return (phase, manner);
+            let elapsed = drain.next_look() - began;
+            assert!(elapsed <= SPAN);
+            let at = elapsed.as_millis() as u64;
+            if let Some(manner) = drain.look(traffic(at), drain.next_look()) {
+                return (at, manner);
             }
         }
         panic!("never cut");
     }
 
+    /// Drains a client that asks every `period` ms, and has each reply `takes` ms later. Gives how
+    /// many milliseconds after a request the cut came.
+    fn cut_of(seed: u64, period: u64, takes: u64) -> (u64, Manner) {
+        let (at, manner) = drain(seed, |at| {
+            let phase = at % period;
+            let before = Exchanges {
+                unanswered: 0,
+                answered: (at / period) as u8,
+            };
+            // The server's flow control comes at once, and must not pass for the reply.
+            let asked = before.after_sending(500).after_receiving(35);
+            let (exchanges, since_received) = match phase.checked_sub(takes) {
+                Some(since_reply) => (asked.after_receiving(900), since_reply),
+                None => (asked, phase),
+            };
+            Traffic {
+                is_moving: false,
+                exchanges,
+                since_sent: ms(phase),
+                since_received: ms(since_received),
+            }
+        });
+        (at % period, manner)
+    }
+
     #[test]
-    fn a_steady_client_is_cut_after_a_reply_and_well_before_its_next_request() {
-        let clients = [
-            (100, 5),
-            (125, 10),
-            (125, 45),
-            (250, 150),
-            (1000, 700),
-            (2005, 5),
-        ];
-        for (period, takes) in clients {
-            for (seed, request) in (0..200).zip([40, 500].into_iter().cycle()) {
-                let (phase, manner) = cut_of(seed, period, takes, request);
-                let is_in_the_gap =
-                    phase >= takes && (phase + NOTICES_IN <= period || period > 2000);
+    fn a_steady_writer_is_cut_after_a_reply_and_well_before_its_next_request() {
+        for (period, takes) in [(100, 5), (125, 10), (125, 45), (250, 150), (1000, 700)] {
+            for seed in 0..200 {
+                let (phase, manner) = cut_of(seed, period, takes);
                 assert!(
-                    is_in_the_gap && manner == Manner::Drained,
+                    (takes..=period - NOTICES_IN).contains(&phase) && manner == Manner::Drained,
                     "{phase} ms into {period}, with replies in {takes}"
                 );
             }
@@ -247,19 +297,33 @@ mod tests {
     #[test]
     fn one_with_no_lull_is_cut_after_a_reply_and_one_that_always_waits_by_force() {
         for seed in 0..200 {
-            let (phase, manner) = cut_of(seed, 33, 10, 500);
+            let (phase, manner) = cut_of(seed, 33, 10);
             assert!(phase >= 10 && manner == Manner::Drained);
-            assert_eq!(cut_of(seed, 50, 49, 500).1, Manner::Reset);
+            assert_eq!(cut_of(seed, 50, 49).1, Manner::Reset);
+        }
+    }
+
+    #[test]
+    fn a_reply_that_trickles_has_24_s_to_finish() {
+        for seed in 0..200 {
+            // The client follows each piece with flow control.
+            let (at, _) = drain(seed, |at| Traffic {
+                is_moving: false,
+                exchanges: Exchanges::default().after_sending(48),
+                since_sent: ms(at % 300),
+                since_received: ms(at % 300),
+            });
+            assert!(at >= 24_000, "{at}");
         }
     }
 
     #[test]
     fn flow_control_after_a_reply_and_an_answered_ping_are_no_requests() {
-        let small = Unanswered::default().after_sending(39);
-        let awaits = |unanswered, since_received| {
+        let small = Exchanges::default().after_sending(39);
+        let awaits = |exchanges, since_received| {
             let traffic = Traffic {
                 is_moving: false,
-                unanswered,
+                exchanges,
                 since_sent: ms(40),
                 since_received,
             };

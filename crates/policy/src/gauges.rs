@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::drain::{Traffic, Unanswered};
+use crate::drain::{Exchanges, Traffic};
 use crate::event::ConnectionId;
 
 pub trait Gauges {
@@ -50,7 +50,7 @@ pub struct SocketState {
     /// Whether bytes from the backend still wait for the client to read them.
     pub backlog: bool,
     /// Only the relay counts these.
-    pub unanswered: Unanswered,
+    pub exchanges: Exchanges,
     pub since_ack: Duration,
     pub since_sent: Duration,
     pub since_received: Duration,
@@ -76,7 +76,7 @@ impl SocketState {
     pub(crate) fn traffic(&self) -> Traffic {
         Traffic {
             is_moving: self.backlog || self.outstanding != Outstanding::Nothing,
-            unanswered: self.unanswered,
+            exchanges: self.exchanges,
             since_sent: self.since_sent,
             since_received: self.since_received,
         }

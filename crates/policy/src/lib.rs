@@ -52,7 +52,7 @@ pub use client::{
     Dial, DialStep, Greeting, GreetingStep, Hello, MOST_QUEUED, Queue, Shares, Tenant,
     counted_bytes, queues_to_shed,
 };
-pub use drain::{Drain, Traffic, Unanswered};
+pub use drain::{Drain, Exchanges, Traffic};
 pub use drain_list::{DrainList, DrainListError};
 pub use event::{ConnectionId, Event, HandshakeEnd, ProbeCredentials};
 pub use failure::{CertificateFault, Check, ConnectFailure, ProbeFailure};

@@ -13,7 +13,7 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use lifeline_policy::{Outstanding, SocketState, Unanswered};
+use lifeline_policy::{Exchanges, Outstanding, SocketState};
 
 /// A socket option's value, and how many bytes of it this kernel knows.
 ///
@@ -66,7 +66,7 @@ pub(crate) fn read_socket(socket: &impl AsFd) -> Option<SocketState> {
     Some(SocketState {
         outstanding,
         backlog: false,
-        unanswered: Unanswered::default(),
+        exchanges: Exchanges::default(),
         // A segment with data in it can skip the kernel's note of the last ACK.
         since_ack: ago(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv)),
         since_sent: ago(info.tcpi_last_data_sent),

@@ -145,9 +145,11 @@ class Cluster:
             context.load_cert_chain((pki or self.pki).admin)
         return context
 
-    def api(self, path: str, method: str = "GET", body: object = None, timeout: float = 10) -> Any:
-        """A request straight to the oldest master."""
-        with Session(None, (self.masters[0].ip, 6443), self.context(), timeout) as session:
+    def api(
+        self, path: str, method: str = "GET", body: object = None, timeout: float = 10, at: Master | None = None
+    ) -> Any:
+        """A request straight to a master, by default the oldest."""
+        with Session(None, ((at or self.masters[0]).ip, 6443), self.context(), timeout) as session:
             status, reply = session.request(path, method, body)
         if status >= 300:
             raise RuntimeError(f"{method} {path}: {status} {reply!r}")

@@ -13,7 +13,7 @@ from typing import Any
 from .machine import BUSYBOX, KUBELET, Machine
 from .network import Network
 from .session import Session
-from .shell import KUBE_BIN, REPOSITORY, run, wait_for
+from .shell import DIST, KUBE_BIN, REPOSITORY, attempt, run, wait_for
 
 NAME = "kubeadm.cluster.example"
 VERSION = "v1.34.3"
@@ -23,6 +23,7 @@ HOLLOW_IMAGE = f"{REGISTRY}/etcd:{ETCD_TAG}"
 PROGRAMS = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"]
 # A box is no whole machine, and has no registry to pull from.
 WAIVED = "--ignore-preflight-errors=SystemVerification,NumCPU,Mem,Swap,ImagePull"
+LOGS_LISTS = {"logging": {"vmodule": [{"filePattern": "reflector", "verbosity": 4}]}}
 
 # As Kubernetes's own packages have it.
 KUBELET_COMMAND = (
@@ -47,7 +48,7 @@ def hollow_image(archive: Path) -> Path:
     return archive
 
 
-def configuration(folder: Path) -> str:
+def configuration(folder: Path, certificates_last: str) -> str:
     kubeadm = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
     init = {
         "kind": "InitConfiguration",
@@ -63,17 +64,17 @@ def configuration(folder: Path) -> str:
         "encryptionAlgorithm": "ECDSA-P256",
         "etcd": {"local": {"imageTag": ETCD_TAG}},
         "dns": {"disabled": True},
-        # So that each kubelet really rotates its certificate, about once a minute.
-        "controllerManager": {"extraArgs": [{"name": "cluster-signing-duration", "value": "2m"}]},
+        "controllerManager": {"extraArgs": [{"name": "cluster-signing-duration", "value": certificates_last}]},
     }
     # kubeadm drops an empty list. A Lease is renewed four times in its duration.
-    kubelet = KUBELET | {"enforceNodeAllocatable": ["none"], "nodeLeaseDurationSeconds": 8}
+    kubelet = KUBELET | {"enforceNodeAllocatable": ["none"], "nodeLeaseDurationSeconds": 8} | LOGS_LISTS
     del kubelet["authentication"]
     kube_proxy = {
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
         "kind": "KubeProxyConfiguration",
         "mode": "nftables",
         "oomScoreAdj": 0,
+        **LOGS_LISTS,
         "conntrack": {"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
     }
     return "\n---\n".join(map(json.dumps, [kubeadm | init, kubeadm | cluster, kubelet, kube_proxy]))
@@ -82,16 +83,18 @@ def configuration(folder: Path) -> str:
 class Kubeadm:
     """Each machine lasts until `stack` closes."""
 
-    def __init__(self, network: Network, stack: ExitStack) -> None:
+    def __init__(self, network: Network, stack: ExitStack, certificates_last: str = "2m") -> None:
+        """By default each kubelet really rotates its certificate, about once a minute."""
         self.network, self.stack, self.folder = network, stack, network.folder / "kubeadm"
         self.patches = self.folder / "patches"
         self.patches.mkdir(parents=True)
         # Debian's etcd is older than the routes that kubeadm probes.
         probes = [f"/spec/containers/0/{kind}Probe" for kind in ("liveness", "readiness", "startup")]
         (self.patches / "etcd+json.json").write_text(json.dumps([{"op": "remove", "path": each} for each in probes]))
-        (self.folder / "init.yaml").write_text(configuration(self.folder))
+        (self.folder / "init.yaml").write_text(configuration(self.folder, certificates_last))
         self.image = hollow_image(self.folder / "hollow.tar")
         self.masters: list[Machine] = []
+        self.admin_conf, self.desk = self.folder / "admin.conf", network.host("desk")
 
     def machine(self, role: str) -> Machine:
         """With the packages of Kubernetes and of kube-lifeline, and in no cluster."""
@@ -129,6 +132,7 @@ class Kubeadm:
         admin = json.loads(
             box.run("kubectl", "--kubeconfig=/etc/kubernetes/admin.conf", *"config view --raw -o json".split())
         )
+        self.admin_conf.write_text(json.dumps(admin))
         identity = b"".join(base64.b64decode(part) for part in admin["users"][0]["user"].values())
         (self.folder / "admin.pem").write_bytes(identity)
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -147,6 +151,25 @@ class Kubeadm:
     def join_as_master(self, box: Machine, *flags: str) -> None:
         self.join(box, "--control-plane", f"--certificate-key={CERTIFICATE_KEY}", f"--patches={self.patches}", *flags)
         self.publish(box)
+
+    def at_desk(self, *command: object) -> subprocess.CompletedProcess[str]:
+        """As the operator, on a host outside the cluster that has kubectl and the plugin."""
+        environment = [f"PATH={KUBE_BIN}:{DIST}:{os.environ['PATH']}", f"KUBECONFIG={self.admin_conf}"]
+        return attempt(*self.desk.enter, "env", f"HOME={self.desk.folder}", *environment, *command, timeout=700)
+
+    def kubectl(self, *words: object) -> str:
+        result = self.at_desk("kubectl", *words)
+        if result.returncode != 0:
+            raise RuntimeError(f"kubectl {words} exited with {result.returncode}:\n{result.stdout}{result.stderr}")
+        return result.stdout
+
+    def start_control_plane(self) -> None:
+        """Three masters, each with the proxy installed."""
+        self.init(self.machine("control"))
+        for _ in range(2):
+            self.join_as_master(self.machine("control"))
+        for master in self.masters:
+            master.install()
 
     def reset(self, box: Machine) -> None:
         self.kubeadm(box, "reset", "--force")

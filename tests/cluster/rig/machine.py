@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -87,7 +87,18 @@ class Machine:
         wait_for("systemd", lambda: Path(f"/proc/{self.init}/comm").read_text() == "systemd\n")
         wait_for("journal", lambda: self.is_active("systemd-journald"))
 
+    def shut_down(self) -> None:
+        """As systemd does: the services stop, and every container gets SIGTERM and 90 s. A box has no units for that."""
+        self.run("systemctl", "stop", "kubelet", "containerd")
+        shims = self.run("pgrep", "-d,", "containerd-shim").strip()
+        self.attempt("kill", "-TERM", *self.run("pgrep", "--parent", shims).split())
+        with suppress(TimeoutError):
+            wait_for("its apiserver's exit", lambda: not self.attempt("pgrep", "kube-apiserver").stdout, 90, every=0.5)
+        self.power_off()
+
     def power_off(self) -> None:
+        if not self.daemon.is_running():
+            return
         with (self.host.folder / "journal.log").open("a") as log:
             log.write(self.attempt("journalctl", "--no-pager", "--output=short-precise").stdout)
         self._powered.close()

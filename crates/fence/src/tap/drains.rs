@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use lifeline_policy::{Drain, Time, Traffic, Unanswered};
+use lifeline_policy::{Drain, Exchanges, Time, Traffic};
 
 use crate::client::ClientEnd;
 use crate::segment::Segment;
@@ -37,7 +37,7 @@ struct Followed {
     clients: Vec<ClientEnd>,
     client_next: u32,
     server_next: u32,
-    unanswered: Unanswered,
+    exchanges: Exchanges,
     last_sent: Time,
     last_received: Time,
     drain: Drain,
@@ -113,7 +113,7 @@ impl Drains {
         }
         let sent = advance(&mut flow.client_next, segment.end());
         if sent > 0 {
-            (flow.unanswered, flow.last_sent) = (flow.unanswered.after_sending(sent), now);
+            (flow.exchanges, flow.last_sent) = (flow.exchanges.after_sending(sent), now);
         }
         // The tap may have missed what this acknowledges.
         flow.receive_up_to(heard, now);
@@ -154,7 +154,7 @@ impl Drains {
             clients: Vec::new(),
             client_next,
             server_next,
-            unanswered: Unanswered::default(),
+            exchanges: Exchanges::default(),
             last_sent: now,
             last_received: now,
             drain,
@@ -195,7 +195,7 @@ impl Drains {
             }
             let traffic = Traffic {
                 is_moving: is_unseen(client.port()),
-                unanswered: flow.unanswered,
+                exchanges: flow.exchanges,
                 since_sent: now - flow.last_sent,
                 since_received: now - flow.last_received,
             };
@@ -224,7 +224,7 @@ impl Followed {
     fn receive_up_to(&mut self, end: u32, now: Time) {
         let received = advance(&mut self.server_next, end);
         if received > 0 {
-            self.unanswered = self.unanswered.after_receiving(received);
+            self.exchanges = self.exchanges.after_receiving(received);
             self.last_received = now;
         }
     }

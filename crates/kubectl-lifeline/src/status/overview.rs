@@ -128,7 +128,7 @@ fn judge(node: &AskedNode) -> (NodeState, Vec<Complaint>) {
     let proxies = match &node.answers {
         Ok(proxies) => proxies,
         Err(why) => {
-            let remedy = "run `kube-lifeline status` on the node itself";
+            let remedy = "check that `kubectl port-forward` reaches that node, or run `kube-lifeline status` on it";
             return (NodeState::Unknown, vec![complaint(why, remedy)]);
         }
     };

@@ -100,6 +100,9 @@ impl World {
         ) {
             node.probers.entry(master).or_default().byte = Some(self.now);
             client.greeted = true;
+            node.sockets
+                .entry(socket)
+                .and_modify(|tcp| tcp.exchanges = tcp.exchanges.after_receiving(900));
         }
         match step {
             Step::DialOverdue(_) if !connected => self.tell(index, Event::DialUnanswered(backend)),
@@ -168,6 +171,9 @@ impl World {
             }
             Step::Arrived(_, Arrival::Greeted) | Step::Ask(_) => {
                 client.greeting = Greeting::default();
+                node.sockets
+                    .entry(socket)
+                    .and_modify(|tcp| tcp.exchanges = tcp.exchanges.after_sending(500));
                 let report = std::mem::take(&mut client.awaiting_write);
                 self.send(index, socket, Segment::Request);
                 if report {

@@ -145,7 +145,10 @@ fn drain_one(size: Size) {
         assert_eq!((world.loads()[0], world.cuts.len()), (0, clients));
         let is_quiet = |(_, cut): &(_, Cut)| cut.manner == Manner::Drained;
         assert!(!is_planned || world.cuts.iter().all(is_quiet));
-        let peak = *world.handshakes_each_second.values().max().unwrap();
+        let peak = world
+            .handshakes_each_second
+            .into_values()
+            .fold(0, usize::max);
         println!(
             "planned: {is_planned}; {clients} connections moved, at most {peak} a second; \
              the longest queue was {longest_queue:?}"

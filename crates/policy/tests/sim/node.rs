@@ -129,7 +129,6 @@ impl Gauges for Readings<'_> {
     fn connection(&self, id: ConnectionId) -> Option<SocketState> {
         let tcp = self.sockets.get(&id.0).filter(|tcp| tcp.connected)?;
         let round_trip = self.round_trip + self.masters[tcp.master].distance;
-        let unanswered = if tcp.sent > tcp.received { 500 } else { 0 };
         Some(SocketState {
             outstanding: if tcp.is_acknowledged() {
                 Outstanding::Nothing
@@ -139,7 +138,7 @@ impl Gauges for Readings<'_> {
                 Outstanding::Unacknowledged
             },
             backlog: false,
-            unanswered: Unanswered::default().after_sending(unanswered),
+            exchanges: tcp.exchanges,
             since_ack: self.now - tcp.acked,
             since_sent: self.now - tcp.sent,
             since_received: self.now - tcp.received,

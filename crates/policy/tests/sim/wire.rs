@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use lifeline_policy::{Keepalive, Outcome, Probe, Protocol, Time};
+use lifeline_policy::{Exchanges, Keepalive, Outcome, Probe, Protocol, Time};
 
 use crate::master::{Fault, Gate, LosesLarge};
 use crate::node::Step;
@@ -74,6 +74,7 @@ pub(crate) struct Tcp {
     pub(crate) protocol: Option<Protocol>,
     /// The name that its ClientHello asks for, if it is verified under that alone.
     pub(crate) name: Option<Box<str>>,
+    pub(crate) exchanges: Exchanges,
     /// A middlebox has forgotten it.
     pub(crate) forgotten: bool,
 
@@ -127,6 +128,7 @@ impl World {
             connected: false,
             protocol: None,
             name: None,
+            exchanges: Exchanges::default(),
             forgotten: false,
             written: 0,
             delivered: 0,

@@ -12,9 +12,7 @@ use std::time::Duration;
 use futures_util::task::AtomicWaker;
 use lifeline_client::tcp;
 use lifeline_node::until_next_try;
-use lifeline_policy::{
-    Cause, ConnectionId, Event, Keepalive, Outstanding, SocketState, Unanswered,
-};
+use lifeline_policy::{Cause, ConnectionId, Event, Exchanges, Keepalive, Outstanding, SocketState};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -81,7 +79,7 @@ pub(crate) struct Flow {
     pub(super) sent: Cell<u64>,
     /// Whether the backend has sent anything after those.
     pub(super) answered: Cell<bool>,
-    unanswered: Cell<Unanswered>,
+    exchanges: Cell<Exchanges>,
     /// Boxed, since an idle connection holds nothing.
     pub(super) to_backend: RefCell<Option<Box<Held>>>,
     pub(super) to_client: RefCell<Option<Box<Held>>>,
@@ -101,7 +99,7 @@ impl Flow {
         let ask_timer = || until_next_try(self.backend.local_addr().ok()?, self.address);
         Some(SocketState {
             backlog: self.backlog.get(),
-            unanswered: self.unanswered.get(),
+            exchanges: self.exchanges.get(),
             until_next_try: is_stuck.then(ask_timer).flatten(),
             ..socket
         })
@@ -140,7 +138,7 @@ impl Flow {
             backlog: Cell::new(false),
             sent: Cell::new(0),
             answered: Cell::new(false),
-            unanswered: Cell::default(),
+            exchanges: Cell::default(),
             to_backend: RefCell::default(),
             to_client: RefCell::default(),
             relayed: Cell::new(0),
@@ -188,15 +186,14 @@ impl Flow {
 
     pub(super) fn note_sent(&self, bytes: usize) {
         self.sent.update(|sent| sent + bytes as u64);
-        self.unanswered.update(|it| it.after_sending(bytes as u32));
+        self.exchanges.update(|it| it.after_sending(bytes as u32));
         if self.awaiting_write.take() {
             self.notices.report(Event::Wrote(self.id));
         }
     }
 
     pub(super) fn note_received(&self, bytes: usize) {
-        self.unanswered
-            .update(|it| it.after_receiving(bytes as u32));
+        self.exchanges.update(|it| it.after_receiving(bytes as u32));
         self.answered.set(self.sent.get() > 0);
         self.link.note_byte();
     }
