@@ -9,9 +9,9 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 /// See kube-lifeline on every node, and roll the masters without losing a request
 #[derive(Parser)]
 #[command(name = "kubectl-lifeline", version)]
-pub(crate) struct Cli {
+pub(crate) struct PluginCli {
     #[command(subcommand)]
-    pub(crate) command: Command,
+    pub(crate) command: Verb,
     #[command(flatten, next_help_heading = "Which nodes to ask, and how")]
     pub(crate) scope: Scope,
     #[command(flatten, next_help_heading = "As for kubectl")]
@@ -19,7 +19,7 @@ pub(crate) struct Cli {
 }
 
 #[derive(Subcommand)]
-pub(crate) enum Command {
+pub(crate) enum Verb {
     /// Show the masters as the nodes find them, and the nodes that need attention
     #[command(
         after_help = "Exit codes: 0 healthy, 3 degraded, 4 a node has no master, 5 no proxy answers, \

@@ -13,7 +13,7 @@ use kube::Client;
 use lifeline_problem::Problem;
 
 pub(crate) use self::annotation::Annotation;
-pub(crate) use self::forward::Silence;
+pub(crate) use self::forward::NoReport;
 pub(crate) use self::nodes::{KubeNode, Listener};
 use crate::cli::{KubectlFlags, Scope};
 

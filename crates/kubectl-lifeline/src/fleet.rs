@@ -11,7 +11,7 @@ use lifeline_problem::{Problem, plain};
 use lifeline_terminal::screen::a_few_of;
 
 use self::report::ProxyAnswer;
-use crate::cluster::{Cluster, KubeNode, Listener, Silence};
+use crate::cluster::{Cluster, KubeNode, Listener, NoReport};
 
 /// A node takes two connections at most, and macOS lets a process have 256 files open.
 const NODES_AT_ONCE: usize = 100;
@@ -84,8 +84,8 @@ async fn ask(cluster: &Cluster, listeners: &[Listener]) -> Result<Vec<ProxyAnswe
         match read.map(|body| serde_json::from_slice(&body)) {
             Ok(Ok(answer)) => answers.push(answer),
             Ok(Err(_)) => return Err("what is on its admin port gives no report".into()),
-            Err(Silence::NothingListens) => {}
-            Err(Silence::CannotAsk(why)) => return Err(plain(&why)),
+            Err(NoReport::NothingListens) => {}
+            Err(NoReport::CannotAsk(why)) => return Err(plain(&why)),
         }
     }
     Ok(answers)

@@ -20,14 +20,14 @@ use lifeline_problem::{OrProblem, Problem};
 use lifeline_terminal::exit::Error;
 use lifeline_terminal::manual;
 
-use crate::cli::{Cli, Command};
+use crate::cli::{PluginCli, Verb};
 use crate::cluster::Cluster;
 
 fn main() -> ExitCode {
-    start(&Cli::parse()).unwrap_or_else(|problem| Error::from(problem).report())
+    start(&PluginCli::parse()).unwrap_or_else(|problem| Error::from(problem).report())
 }
 
-fn start(cli: &Cli) -> Result<ExitCode, Problem> {
+fn start(cli: &PluginCli) -> Result<ExitCode, Problem> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
@@ -38,17 +38,17 @@ fn start(cli: &Cli) -> Result<ExitCode, Problem> {
     result
 }
 
-async fn dispatch(cli: &Cli) -> Result<ExitCode, Problem> {
+async fn dispatch(cli: &PluginCli) -> Result<ExitCode, Problem> {
     let cluster = || Cluster::connect(&cli.connection, &cli.scope);
     match &cli.command {
-        Command::Status { output } => return status::show(&cluster().await?, *output).await,
-        Command::Drain(args) => return drain::drain(&cluster().await?, args).await,
-        Command::Undrain { master, .. } => {
+        Verb::Status { output } => return status::show(&cluster().await?, *output).await,
+        Verb::Drain(args) => return drain::drain(&cluster().await?, args).await,
+        Verb::Undrain { master, .. } => {
             drain::undrain(&cluster().await?, master.as_deref()).await?
         }
-        Command::Wait(args) => wait::wait(&cluster().await?, args).await?,
-        Command::Complete { words } => complete::print(Cli::command(), words),
-        Command::Generate { folder } => manual::generate(Cli::command(), folder)?,
+        Verb::Wait(args) => wait::wait(&cluster().await?, args).await?,
+        Verb::Complete { words } => complete::print(PluginCli::command(), words),
+        Verb::Generate { folder } => manual::generate(PluginCli::command(), folder)?,
     }
     Ok(ExitCode::SUCCESS)
 }

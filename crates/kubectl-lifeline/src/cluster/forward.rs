@@ -20,7 +20,7 @@ use super::nodes::Listener;
 const LARGEST_REPORT: usize = 4 << 20;
 
 /// Why a listener has given no report.
-pub(crate) enum Silence {
+pub(crate) enum NoReport {
     NothingListens,
     /// The reason is outside text, and leaves out what differs from node to node.
     CannotAsk(String),
@@ -36,22 +36,24 @@ impl Drop for Tunnel {
 }
 
 impl Cluster {
-    pub(crate) async fn read_status(&self, listener: &Listener) -> Result<Bytes, Silence> {
+    pub(crate) async fn read_status(&self, listener: &Listener) -> Result<Bytes, NoReport> {
         let limit = self.node_timeout();
         let late = || format!("no answer in {}", humantime::format_duration(limit));
         let read = timeout(limit, self.forward(listener)).await;
-        read.unwrap_or_else(|_| Err(Silence::CannotAsk(late())))
+        read.unwrap_or_else(|_| Err(NoReport::CannotAsk(late())))
     }
 
-    async fn forward(&self, listener: &Listener) -> Result<Bytes, Silence> {
+    async fn forward(&self, listener: &Listener) -> Result<Bytes, NoReport> {
         let pods = Api::<Pod>::namespaced(self.client.clone(), &listener.namespace);
         let opened = pods.portforward(&listener.pod, &[listener.port]).await;
         let mut tunnel = Tunnel(opened.map_err(|error| {
-            Silence::CannotAsk(explain(&error).what().replace(&listener.pod, "..."))
+            NoReport::CannotAsk(explain(&error).what().replace(&listener.pod, "..."))
         })?);
         let ends = (tunnel.0.take_stream(listener.port)).zip(tunnel.0.take_error(listener.port));
         let Some((stream, complaint)) = ends else {
-            return Err(Silence::CannotAsk("the port-forward lacks the port".into()));
+            return Err(NoReport::CannotAsk(
+                "the port-forward lacks the port".into(),
+            ));
         };
 
         let error = match get(stream).await {
@@ -61,10 +63,10 @@ impl Cluster {
         // The container runtime says why, apart from the stream. It has no code for a refusal.
         Err(match complaint.await {
             Some(why) if why.to_lowercase().contains("connection refused") => {
-                Silence::NothingListens
+                NoReport::NothingListens
             }
-            Some(why) => Silence::CannotAsk(why),
-            None => Silence::CannotAsk(first_cause(&*error)),
+            Some(why) => NoReport::CannotAsk(why),
+            None => NoReport::CannotAsk(first_cause(&*error)),
         })
     }
 }
