@@ -6,7 +6,7 @@ use std::{fs, io};
 
 fn main() -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
-    for source in ["src", "../policy/src/drain.rs"] {
+    for source in ["src", "../policy/src/drain.rs", "../policy/src/traffic.rs"] {
         hash(Path::new(source), &mut hasher)?;
         println!("cargo::rerun-if-changed={source}");
     }

@@ -1,6 +1,6 @@
 //! When one connection that must move is cut. The relay and the fence both go by this.
 //!
-//! TLS hides the requests, so only sizes and times are known. A client loses a request that is in
+//! A client loses a request that is in
 //! flight at the cut, or that it sends before it has noticed. So a drain takes the best moment that
 //! the connection offers: a long silence, or else the lull after a reply to a client that keeps
 //! asking, or at the very end any pause.
@@ -11,6 +11,7 @@ use fastrand::Rng;
 
 use crate::action::Manner;
 use crate::time::{Time, jitter, ms, secs};
+use crate::traffic::{Sightings, Traffic};
 
 /// client-go re-lists if a watch ends within a second of its start.
 const YOUNGEST_DRAINED: Duration = secs(2);
@@ -20,71 +21,9 @@ const LONG_SILENCE: Duration = ms(1300);
 /// By then a reply is whole, and a client that asks ten times a second is yet to ask again.
 const LULL: Duration = ms(40);
 const LULL_ENDS: Duration = ms(60);
-/// This many replies show a client that will ask again.
-const STEADY_AFTER: u8 = 3;
 const SHORTEST_PAUSE: Duration = ms(5);
 /// What an admission webhook gets by default.
 const LONGEST_REPLY: Duration = secs(10);
-/// HTTP/2's flow control and its PINGs fit in this, and no write does.
-const SMALL: u16 = 64;
-/// Flow control follows the reply that calls for it as closely as this.
-const PROMPTLY: Duration = ms(20);
-
-/// A client's requests and their replies, as far as sizes show them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Exchanges {
-    /// The bytes that it has sent since its last reply.
-    unanswered: u16,
-    /// How many of its requests have had a reply, of those that are not small. It wraps around.
-    answered: u8,
-}
-
-impl Exchanges {
-    pub fn after_sending(self, bytes: u32) -> Exchanges {
-        let bytes = bytes.try_into().unwrap_or(u16::MAX);
-        Exchanges {
-            unanswered: self.unanswered.saturating_add(bytes),
-            ..self
-        }
-    }
-
-    pub fn after_receiving(self, bytes: u32) -> Exchanges {
-        let is_asked = self.unanswered > SMALL;
-        // A server's flow control answers no request.
-        if is_asked && bytes <= SMALL.into() {
-            return self;
-        }
-        Exchanges {
-            unanswered: 0,
-            answered: self.answered.wrapping_add(is_asked.into()),
-        }
-    }
-}
-
-/// What has lately crossed a connection, from the client's side.
-#[derive(Clone, Copy, Debug)]
-pub struct Traffic {
-    /// Whether bytes may be on their way, in either direction.
-    pub is_moving: bool,
-    pub exchanges: Exchanges,
-    pub since_sent: Duration,
-    pub since_received: Duration,
-}
-
-impl Traffic {
-    fn silence(&self) -> Duration {
-        self.since_sent.min(self.since_received)
-    }
-
-    /// A repeated GET is as small as flow control, but does not come on the heels of a reply.
-    fn awaits_reply(&self) -> bool {
-        match self.exchanges.unanswered {
-            0 => false,
-            1..=SMALL => self.since_received > self.since_sent + PROMPTLY,
-            _ => true,
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Drain {
@@ -96,39 +35,7 @@ pub struct Drain {
     lull_will_do: Option<Time>,
     /// `None` for one that is never forced.
     deadline: Option<Deadline>,
-    /// `None` until the first look.
-    replies: Option<Replies>,
-}
-
-/// Tells a client that keeps asking from one that is being streamed a long reply.
-#[derive(Clone, Copy, Debug)]
-struct Replies {
-    last_reading: u8,
-    since_first_look: u8,
-    /// The look that found the latest.
-    latest: Time,
-}
-
-impl Replies {
-    fn after_look(known: Option<Replies>, reading: u8, now: Time) -> Replies {
-        let Some(known) = known else {
-            return Replies {
-                last_reading: reading,
-                since_first_look: 0,
-                latest: now,
-            };
-        };
-        let new = reading.wrapping_sub(known.last_reading);
-        Replies {
-            last_reading: reading,
-            since_first_look: known.since_first_look.saturating_add(new),
-            latest: if new > 0 { now } else { known.latest },
-        }
-    }
-
-    fn are_steady(&self, now: Time) -> bool {
-        self.since_first_look >= STEADY_AFTER && now - self.latest < LULL_ENDS * 2
-    }
+    sightings: Sightings,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -151,7 +58,7 @@ impl Drain {
                 any_pause_will_do: end.before(span / 20),
                 end,
             }),
-            replies: None,
+            sightings: Sightings::default(),
         }
     }
 
@@ -164,7 +71,7 @@ impl Drain {
             longest_reply: LONGEST_REPLY,
             lull_will_do: None,
             deadline: None,
-            replies: None,
+            sightings: Sightings::default(),
         }
     }
 
@@ -178,7 +85,7 @@ impl Drain {
             longest_reply: LONGEST_REPLY,
             lull_will_do: Some(start + LONG_SILENCE),
             deadline: None,
-            replies: None,
+            sightings: Sightings::default(),
         }
     }
 
@@ -193,8 +100,7 @@ impl Drain {
 
     /// Call it when the next look is due. Says how to cut the connection, if now.
     pub fn look(&mut self, traffic: Traffic, now: Time) -> Option<Manner> {
-        let reading = traffic.exchanges.answered;
-        self.replies = Some(Replies::after_look(self.replies, reading, now));
+        self.sightings.note(traffic.exchanges, now);
         let wait = self.until_quiet(traffic, now);
         if wait.is_zero() {
             return Some(Manner::Drained);
@@ -203,6 +109,17 @@ impl Drain {
         let stages = self.lull_will_do.into_iter().chain(end);
         self.next_look = stages.filter(|&at| at > now).fold(now + wait, Time::min);
         (now >= end?).then_some(Manner::Reset)
+    }
+
+    fn is_safe_lull(&self, now: Time) -> bool {
+        // A re-list costs less than a lost write, so the last lulls are taken all the same.
+        let can_wait = self
+            .deadline
+            .is_none_or(|it| now + self.long_silence < it.any_pause_will_do);
+        let has_young_watch = self
+            .sightings
+            .has_renewed_a_watch_within(self.long_silence, now);
+        self.sightings.has_asked_again_within(LULL_ENDS * 2, now) && !(has_young_watch && can_wait)
     }
 
     /// The soonest that the connection can count as quiet.
@@ -214,7 +131,6 @@ impl Drain {
         } else {
             self.long_silence
         };
-        let is_steady = self.replies.is_some_and(|it| it.are_steady(now));
         let silence = traffic.silence();
 
         if traffic.is_moving {
@@ -224,7 +140,7 @@ impl Drain {
             overdue_in.min(shortest)
         } else if takes_any_pause {
             SHORTEST_PAUSE.saturating_sub(silence)
-        } else if takes_a_lull && is_steady && silence < LULL_ENDS {
+        } else if takes_a_lull && silence < LULL_ENDS && self.is_safe_lull(now) {
             LULL.saturating_sub(silence)
         } else {
             // A lull that has been missed may end at any moment.
@@ -236,6 +152,7 @@ impl Drain {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::traffic::Exchanges;
 
     const SPAN: Duration = secs(30);
     /// How long a client on a busy node may take to notice a cut.
@@ -256,28 +173,28 @@ mod tests {
         panic!("never cut");
     }
 
-    /// Drains a client that asks every `period` ms, and has each reply `takes` ms later. Gives how
-    /// many milliseconds after a request the cut came.
+    /// It asks every `period` ms, has each reply `takes` ms later, and renews a watch every `renewal`.
+    fn writer(at: u64, period: u64, takes: u64, renewal: u64) -> Traffic {
+        let exchange = |before: Exchanges, _| before.after_sending(500).after_receiving(900);
+        let before = (0..at / period).fold(Exchanges::default(), exchange);
+        let before = (0..at / renewal).fold(before, |before, _| before.after_receiving(31));
+        // The server's flow control comes at once, and must not pass for the reply.
+        let (asked, phase) = (before.after_sending(500).after_receiving(35), at % period);
+        let (exchanges, since_received) = match phase.checked_sub(takes) {
+            Some(since_reply) => (asked.after_receiving(900), since_reply),
+            None => (asked, phase),
+        };
+        Traffic {
+            is_moving: false,
+            exchanges,
+            since_sent: ms(phase),
+            since_received: ms(since_received),
+        }
+    }
+
+    /// Gives how many milliseconds after a request such a writer is cut.
     fn cut_of(seed: u64, period: u64, takes: u64) -> (u64, Manner) {
-        let (at, manner) = drain(seed, |at| {
-            let phase = at % period;
-            let before = Exchanges {
-                unanswered: 0,
-                answered: (at / period) as u8,
-            };
-            // The server's flow control comes at once, and must not pass for the reply.
-            let asked = before.after_sending(500).after_receiving(35);
-            let (exchanges, since_received) = match phase.checked_sub(takes) {
-                Some(since_reply) => (asked.after_receiving(900), since_reply),
-                None => (asked, phase),
-            };
-            Traffic {
-                is_moving: false,
-                exchanges,
-                since_sent: ms(phase),
-                since_received: ms(since_received),
-            }
-        });
+        let (at, manner) = drain(seed, |at| writer(at, period, takes, u64::MAX));
         (at % period, manner)
     }
 
@@ -318,19 +235,12 @@ mod tests {
     }
 
     #[test]
-    fn flow_control_after_a_reply_and_an_answered_ping_are_no_requests() {
-        let small = Exchanges::default().after_sending(39);
-        let awaits = |exchanges, since_received| {
-            let traffic = Traffic {
-                is_moving: false,
-                exchanges,
-                since_sent: ms(40),
-                since_received,
-            };
-            traffic.awaits_reply()
-        };
-        assert!(!awaits(small, ms(41)));
-        assert!(awaits(small, secs(30)));
-        assert!(!awaits(small.after_receiving(39), ms(39)));
+    fn a_writer_is_not_cut_within_a_second_of_renewing_a_watch_unless_it_always_does() {
+        for seed in 0..200 {
+            let (at, _) = drain(seed, |at| writer(at, 125, 10, 2000));
+            assert!(at % 2000 > 1000, "{at}");
+            let (at, _) = drain(seed, |at| writer(at, 125, 10, 500));
+            assert!((50..70).contains(&(at % 125)), "{at}");
+        }
     }
 }

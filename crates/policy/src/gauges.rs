@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::drain::{Exchanges, Traffic};
 use crate::event::ConnectionId;
+use crate::traffic::{Exchanges, Traffic};
 
 pub trait Gauges {
     /// The backend side of a connection.

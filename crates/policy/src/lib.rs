@@ -42,6 +42,7 @@ mod schedule;
 mod settings;
 mod source;
 mod time;
+mod traffic;
 mod verdict;
 mod withdrawals;
 mod witness;
@@ -52,7 +53,7 @@ pub use client::{
     Dial, DialStep, Greeting, GreetingStep, Hello, MOST_QUEUED, Queue, Shares, Tenant,
     counted_bytes, queues_to_shed,
 };
-pub use drain::{Drain, Exchanges, Traffic};
+pub use drain::Drain;
 pub use drain_list::{DrainList, DrainListError};
 pub use event::{ConnectionId, Event, HandshakeEnd, ProbeCredentials};
 pub use failure::{CertificateFault, Check, ConnectFailure, ProbeFailure};
@@ -64,6 +65,7 @@ pub use routes::{Route, Routes};
 pub use settings::{Keepalive, MAX_BACKENDS, Prefer, Settings, Switch, Timings};
 pub use source::{Answer, Source, is_placeholder};
 pub use time::Time;
+pub use traffic::{Exchanges, Traffic};
 pub use verdict::{Cause, Evidence, Verdict};
 
 /// The address of a numbered backend, for the unit tests.
