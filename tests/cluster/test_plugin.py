@@ -125,10 +125,11 @@ def test_the_ansible_play_rolls_a_master(fleet):
     (reboot,) = [task for task in play["tasks"] if "ansible.builtin.reboot" in task]
     apiserver = master.run("pgrep", "kube-apiserver").strip()
     reboot.clear()
+    reboot["delegate_to"] = "localhost"
     reboot["ansible.builtin.command"] = {"argv": [*map(str, master.enter), "kill", "-KILL", apiserver]}
     (playbook := kubeadm.desk.folder / "play.yaml").write_text(json.dumps([play]))
     (inventory := kubeadm.desk.folder / "hosts.ini").write_text(
-        "[masters]\n" + "".join(f"{each.name} ansible_connection=local\n" for each in kubeadm.masters)
+        "[masters]\n" + "".join(f"{each.name}\n" for each in kubeadm.masters)
     )
     result = kubeadm.at_desk("LC_ALL=C.UTF-8", "ansible-playbook", "-v", "-i", inventory, "-l", master.name, playbook)
     assert result.returncode == 0 and "all clients have left" in result.stdout, result.stdout + result.stderr
