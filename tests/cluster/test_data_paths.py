@@ -53,7 +53,12 @@ def pods_on(node, victim, spared):
     with ExitStack() as stack:
 
         def client(kind, master, place=node.pod, address=node.by_service):
-            return stack.enter_context(kind(cluster, place, address).settle(master.ip))
+            try:
+                return stack.enter_context(kind(cluster, place, address).settle(master.ip))
+            except OSError as error:
+                # Sixteen nodes share this traceback.
+                error.add_note(f"from {place.name}, on {node.kind.__name__}")
+                raise
 
         stuck = {
             "writer": client(Writer, victim),
