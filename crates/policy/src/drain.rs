@@ -1,9 +1,8 @@
 //! When one connection that must move is cut. The relay and the fence both go by this.
 //!
-//! A client loses a request that is in
-//! flight at the cut, or that it sends before it has noticed. So a drain takes the best moment that
-//! the connection offers: a long silence, or else the lull after a reply to a client that keeps
-//! asking, or at the very end any pause.
+//! A client loses a request that is in flight at the cut, or that it sends before it has noticed.
+//! So a drain takes the best moment that the connection offers: a long silence, or else the lull
+//! after a reply to a client that keeps asking, or at the very end any pause.
 
 use std::time::Duration;
 
