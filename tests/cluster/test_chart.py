@@ -13,7 +13,7 @@ from rig.balancers import load_balancer
 from rig.box import Box
 from rig.clients import Watcher
 from rig.pki import API_NAME
-from rig.pods import SERVICE, Pod, ruleset
+from rig.pods import SERVICE, Pod, ruleset, wait_for_service
 from rig.proxy import hosts_in_use, read_admin, read_status
 from rig.readme import command_with
 from rig.registry import registry
@@ -128,7 +128,8 @@ def desk(cluster):
 @contextmanager
 def freed_from(cluster, box, pod, victim):
     """Parts the node from that master, and gives the time that a pod's idle watch took to be freed."""
-    watcher = wait_for("the Service", lambda: Watcher(cluster, pod, lambda: SERVICE).settle(victim.ip))
+    wait_for_service(cluster, box.host, pod)
+    watcher = wait_for("a watch on it", lambda: Watcher(cluster, pod, lambda: SERVICE).settle(victim.ip))
 
     def has_its_flow():
         return any(victim.ip in it["address"] and it["flows"] for it in read_status(box.host, ADMIN_PORT)["backends"])

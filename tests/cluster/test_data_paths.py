@@ -12,6 +12,7 @@ from rig.data_paths import BridgePlugin, Firewalld
 from rig.drains import drained, drains_within
 from rig.ebpf import AtConnect, AtConnectAndRedirects, TcAndRedirects, TcBesideKubeProxy
 from rig.plugged import BY_NFTABLES, BY_NFTABLES_AND_CONNECT, BY_TAP_AND_CONNECT, PluggedNode
+from rig.pods import SERVICE
 from rig.shell import wait_for
 from rig.switches import LikeAntrea, LikeOvnKubernetes
 from rig.twins import leader_on, still_leads
@@ -122,6 +123,13 @@ def trouble(cluster, fault, victim):
         "loses etcd": victim.without_etcd,
     }
     return faults[fault]()
+
+
+def test_the_set_up_leaves_no_port_on_which_the_service_is_untranslated(twins):
+    fenced, controls = twins
+    flows = {node.host.name: node.host.run("conntrack", "--dump", "--dst", SERVICE[0]) for node in fenced + controls}
+    assert any(flows.values())
+    assert [name for name, listing in flows.items() if f"src={SERVICE[0]} " in listing] == []
 
 
 def test_pods_leave_a_drained_master_and_no_other(cluster, twins, figure):

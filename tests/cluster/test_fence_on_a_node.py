@@ -8,7 +8,7 @@ from rig.clients import Watcher
 from rig.data_paths import MASQUERADE
 from rig.machine import BUSYBOX
 from rig.network import Namespace
-from rig.pods import SERVICE, ruleset
+from rig.pods import SERVICE, ruleset, wait_for_service
 from rig.proxy import read_status
 from rig.sandboxed import assert_each_process_has_the_least, assert_frees_and_detours_past_netfilter
 from rig.shell import DIST, LIFELINE, REPOSITORY, wait_for
@@ -47,6 +47,7 @@ def install_turns_it_on_and_uninstall_leaves_nothing(cluster, box):
     box.start_node().install_package()
     pod, before = start_real_pod(box, {"type": "ptp"}, "10.244.0.2"), box.snapshot()
     box.start_kube_proxy(f"{cluster.masters[1].ip}:6443")
+    wait_for_service(cluster, box.host, pod)
     for first in ([], ["--fence=false"]):
         box.run("kube-lifeline", "install", "--yes", *first)
         kubelet = box.main_pid("kubelet")
@@ -56,7 +57,7 @@ def install_turns_it_on_and_uninstall_leaves_nothing(cluster, box):
         assert_each_process_has_the_least(box)
 
         victim = cluster.masters[0]
-        watcher = wait_for("the Service", lambda v=victim: Watcher(cluster, pod, lambda: SERVICE).settle(v.ip))
+        watcher = wait_for("a watch on it", lambda v=victim: Watcher(cluster, pod, lambda: SERVICE).settle(v.ip))
         with watcher, cluster.network.parted(box.host, victim.host):
             wait_for("a free watch", lambda watcher=watcher: watcher.cut_at, 20)
         wait_for("the pod's name", lambda: f"shop/web-{box.name} ({pod.ip})" in box.lifeline("status")[1], 15)

@@ -11,7 +11,7 @@ from rig.box import IDENTITY, KUBECONFIG
 from rig.clients import PROXY
 from rig.machine import UNITS
 from rig.pki import API_NAME
-from rig.pods import SERVICE, Pod
+from rig.pods import SERVICE, Pod, wait_for_service
 from rig.proxy import read_admin, read_status
 from rig.session import Session
 from rig.shell import LIFELINE, REPOSITORY, Daemon, wait_for
@@ -111,7 +111,7 @@ def a_pod_that_goes_past_the_proxy_is_named_until_the_fence_is_on(cluster, box, 
     box.start_node().install("--fence=false")
     pod = Pod(box.host)
     box.start_kube_proxy("127.0.0.1:6443", API_NAME)
-    wait_for("the Service", lambda: Session(pod, SERVICE, cluster.context(), timeout=2).request("/version"), 60)
+    wait_for_service(cluster, box.host, pod)
     box.wait_until_status_says()
     in_pod = [*box.enter[:2], f"--net={pod.namespace}", *box.enter[2:]]
     request = "GET /api/v1/namespaces/default/limitranges?watch=1&resourceVersion=0 HTTP/1.0"

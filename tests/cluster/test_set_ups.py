@@ -11,7 +11,7 @@ from rig.box import IDENTITY, KUBECONFIG
 from rig.clients import Newcomers, Watcher, Writer
 from rig.machine import UNITS
 from rig.pki import API_NAME
-from rig.pods import SERVICE, Node, Pod, ruleset, with_rules
+from rig.pods import SERVICE, Node, Pod, ruleset, wait_for_service, with_rules
 from rig.proxy import hosts_in_use, read_admin, read_status
 from rig.readme import command_with
 from rig.shell import DIST, LIFELINE, wait_for
@@ -55,7 +55,8 @@ def the_readmes_install_protects_the_whole_node_and_an_event_tells_of_a_failover
     assert "healthy" in wait_for("health", lambda: types(command_with("kube-lifeline status")))
 
     victim = wait_for("the kubelet's master", lambda: hosts_in_use(cluster, box.host))[0]
-    watcher = wait_for("the Service", lambda: Watcher(cluster, pod, lambda: SERVICE).settle(victim.ip))
+    wait_for_service(cluster, box.host, pod)
+    watcher = wait_for("a watch on it", lambda: Watcher(cluster, pod, lambda: SERVICE).settle(victim.ip))
     with watcher, cluster.network.parted(box.host, victim):
         start = time.monotonic()
         wait_for("a free watch", lambda: watcher.cut_at)

@@ -8,7 +8,7 @@ from .cgroups import joining, scratch_cgroup
 from .cluster import Cluster, Master
 from .data_paths import DataPath
 from .network import Namespace
-from .pods import Node
+from .pods import Node, wait_for_service
 from .shell import Daemon, run, wait_for
 
 BY_NFTABLES = "pods are freed and detoured, by nftables"
@@ -38,8 +38,9 @@ class PluggedNode(Node):
         if self.mode:
             super().start_kube_proxy()
             # The plugin may serve the pod before kube-proxy serves the host.
-            wait_for("the Service on the host", lambda: self.visit_service(self.host) == 200, 60, every=0.3)
-        wait_for("the Service", lambda: self.visit_service() == 200, every=0.3)
+            wait_for_service(self.cluster, self.host, self.host, self.service)
+        else:
+            wait_for_service(self.cluster, self.host, self.pod, self.service)
         return self
 
     def launch(self, *prefix: object) -> Daemon:

@@ -18,7 +18,7 @@ from .network import Host, Namespace
 from .pki import API_NAME
 from .proxy import Proxy
 from .session import Session
-from .shell import KUBE_BIN, OLD_KUBE_BIN, Daemon, wait_for
+from .shell import KUBE_BIN, OLD_KUBE_BIN, Daemon, attempt, wait_for
 
 SERVICE = ("10.96.0.1", 443)
 NETLINK_NETFILTER = 12
@@ -48,6 +48,19 @@ class Pod(Namespace):
 
     def masquerade(self) -> None:
         self.node.run("nft", "-f", "-", stdin=MASQUERADE)
+
+
+def wait_for_service(cluster: Cluster, node: Host, client: Namespace, service: tuple[str, int] = SERVICE) -> None:
+    """Until `client` is served, from whichever port it dials next."""
+
+    def is_served() -> bool:
+        with Session(client, service, cluster.context(), timeout=2) as session:
+            return session.request("/version")[0] == 200
+
+    wait_for(f"the Service for {client.name}", is_served, 60, every=0.3)
+    # Conntrack keeps a SYN that came before kube-proxy's rules for two minutes, untranslated. A later connection from
+    # that port would be refused, or hang. The command fails if it finds none.
+    attempt(*node.enter, "conntrack", "--delete", "--reply-src", service[0])
 
 
 def ruleset(host: Host, *what: str) -> str:
@@ -98,14 +111,14 @@ class Node(Proxy):
         pods = POD_RANGE_V6 if ":" in self.own_ip else POD_RANGE
         flags = f"--proxy-mode={mode} --cluster-cidr={pods} {KUBE_PROXY_FLAGS}".split()
         self.kube_proxy = self.host.start("kube-proxy", program / "kube-proxy", f"--kubeconfig={kubeconfig}", *flags)
-        wait_for("the Service", lambda: self.visit_service() == 200, 60, every=0.3)
+        wait_for_service(self.cluster, self.host, self.pod, self.service)
         return self
 
     def register(self, node: object) -> None:
         self.cluster.api("/api/v1/nodes", "POST", node)
 
-    def visit_service(self, place: Namespace | None = None) -> int:
-        with Session(place or self.pod, self.service, self.cluster.context(), timeout=2) as session:
+    def visit_service(self) -> int:
+        with Session(self.pod, self.service, self.cluster.context(), timeout=2) as session:
             return session.request("/version")[0]
 
     def start(self, usable: int = 3, *prefix: object) -> Self:
