@@ -14,7 +14,7 @@ from rig.box import Box
 from rig.clients import Watcher
 from rig.pki import API_NAME
 from rig.pods import SERVICE, Pod, ruleset, wait_for_service
-from rig.proxy import hosts_in_use, read_admin, read_status
+from rig.proxy import read_admin, read_status
 from rig.readme import command_with
 from rig.registry import registry
 from rig.sandboxed import assert_each_process_has_the_least, assert_frees_and_detours_past_netfilter
@@ -219,18 +219,20 @@ def test_a_published_chart_is_ready_only_where_it_protects_and_names_who_it_does
 def assert_the_plugin_drains_through_both(cluster, desk, box):
     """The chart's proxy, and the one that `install` has set up."""
 
-    def lifeline(*words):
-        return attempt(*desk.enter, "kubectl", "lifeline", *words)
+    def fleet():
+        return json.loads(attempt(*desk.enter, "kubectl", "lifeline", "status", "-o", "json").stdout)
 
-    (node,) = json.loads(lifeline("status", "-o", "json").stdout)["nodes"]
+    # `drain` refuses while another master is out, and the node has only just been parted from one.
+    wait_for("three good masters", lambda: [master["ready"] for master in fleet()["masters"]] == [1, 1, 1])
+    (node,) = fleet()["nodes"]
     assert len(node["versions"]) == 2 and node["fence"] and node["notes"] == [], node
-    master = hosts_in_use(cluster, box.host)[0].ip
+    master = cluster.masters[0].ip
+    desk.run("kubectl", "lifeline", "drain", master, "--no-wait")
     try:
-        assert lifeline("drain", master, "--no-wait").returncode == 0
         for port in (7446, ADMIN_PORT):
             wait_for("the drain", lambda port=port: read_status(box.host, port)["drains"]["masters"])
     finally:
-        assert lifeline("undrain", master).stdout == f"{master} is no longer drained\n"
+        assert desk.run("kubectl", "lifeline", "undrain", master) == f"{master} is no longer drained\n"
 
 
 def test_install_upgrade_and_uninstall_beside_an_installed_proxy(cluster, desk, figure):
