@@ -70,6 +70,10 @@ pub(crate) fn with_every_part(lab: &Lab) -> Proxy {
     let proxy = Proxy::start(command.arg("run").args(lab.flags(&["--fence"])), lab.admin);
     proxy.wait_for_usable(1);
     wait_until("a survey", || proxy.status()["coverage"].is_object());
+    // A report does not wait for a count that is under way, and the first may still be.
+    wait_until("a count of flows", || {
+        proxy.status()["backends"][0]["flows"].is_number()
+    });
     proxy
 }
 
