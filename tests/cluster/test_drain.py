@@ -107,26 +107,21 @@ def test_a_drain_outlasts_the_proxy_and_is_a_finding_only_when_old_or_unreadable
     says(proxy, 0, "healthy: 3 of 3 backends usable")
 
 
-def own_ports_to(proxy, master):
-    listing = proxy.host.run("ss", "-Htn", "state", "established", "dst", master.ip)
-    return {line.split()[2].rpartition(":")[2] for line in listing.splitlines()}
-
-
 def new_credentials(proxy, _master):
     proxy.rotate_to(proxy.cluster.pki.node_identity(proxy.host.name, days=100))
     wait_for("new credentials", lambda: proxy.status()["credentials"]["expires_at"] < time.time() + 101 * 86400)
 
 
 def a_reset(proxy, master):
-    ports = own_ports_to(proxy, master)
+    ports = proxy.ports_to(master.ip)
     from_them = f"tcp sport {{ {', '.join(ports)} }}"
     with proxy.cluster.network.dropping(from_them, inside=master.host, action="reject with tcp reset"):
-        wait_for("an end to each", lambda: not ports & own_ports_to(proxy, master), 60)
+        wait_for("an end to each", lambda: not ports & proxy.ports_to(master.ip), 60)
 
 
 def the_routine_renewal(proxy, master):
-    ports = own_ports_to(proxy, master)
-    wait_for("a renewal", lambda: not ports <= own_ports_to(proxy, master), 320, every=1)
+    ports = proxy.ports_to(master.ip)
+    wait_for("a renewal", lambda: not ports <= proxy.ports_to(master.ip), 320, every=1)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +133,7 @@ def test_the_watch_adds_no_connection_and_goes_on_after(cluster, proxy, replace)
     replace(proxy, master)
     time.sleep(2)
     # The other is for the cluster's list of masters.
-    assert len(own_ports_to(proxy, master)) <= 2
+    assert len(proxy.ports_to(master.ip)) <= 2
     with drained(cluster, master.ip):
         wait_for("the drain", lambda: proxy.verdicts()[master.ip] == "drained", 5)
 
@@ -162,7 +157,7 @@ def test_the_watch_neither_hides_a_shutdown_nor_holds_it_up(cluster, proxy):
         with Watcher(cluster, proxy.host).settle(master.ip):
             master.apiserver.send(signal.SIGTERM)
             wait_for("the verdict", lambda: proxy.verdicts()[master.ip] == "shutting down", 10)
-        wait_for("no connection", lambda: not own_ports_to(proxy, master), 10)
+        wait_for("no connection", lambda: not proxy.ports_to(master.ip), 10)
         other = next(each for each in cluster.masters if each is not master)
         with drained(cluster, other.ip, at=other):
             wait_for("the drain", lambda: proxy.verdicts()[other.ip] == "drained", 5)

@@ -90,14 +90,10 @@ def test_a_killed_apiserver_fails_no_new_connection(cluster, proxy):
 
 def test_one_dead_flow_is_reset_and_its_neighbour_is_not(cluster, proxy, figure):
     home = proxy.home()
-
-    def flows():
-        return set(run(*proxy.host.enter, "ss", "-Htn", "state", "established", "dst", home.ip).split()[2::4])
-
     with Writer(cluster, proxy.host).settle(home.ip) as bystander:
-        before = flows()
+        before = proxy.ports_to(home.ip)
         with writer_and_watcher(cluster, proxy.host, home) as (writer, watcher):
-            ports = [address.split(":")[1] for address in flows() - before]
+            ports = proxy.ports_to(home.ip) - before
             with cluster.network.dead_flows(proxy.host, ports):
                 start = time.monotonic()
                 wait_for("both resets", lambda: writer.cut_at and watcher.cut_at)

@@ -178,10 +178,10 @@ def a_run_of_lost_packets_on_a_lossy_path(cluster):
     """The kernel doubles its wait for a write of many packets, so 8 s of silence hold only five retransmissions."""
     with Proxy(cluster) as proxy, Session(proxy.start().host, PROXY, cluster.context(), timeout=40) as session:
         master = cluster.certificates[session.certificate]
-        sockets = proxy.host.run("ss", "--tcp", "--numeric", "state", "established", "dst", master)
+        ports = proxy.ports_to(master)
         some_syns = f"ip saddr {proxy.host.ip} tcp flags & (syn | ack) == syn numgen inc mod 4 == 3"
         with ThreadPoolExecutor() as pool, cluster.network.dropping(some_syns):
-            with cluster.network.dead_flows(proxy.host, re.findall(rf"{proxy.host.ip}:(\d+)", sockets)):
+            with cluster.network.dead_flows(proxy.host, ports):
                 reply = pool.submit(session.request, "/version?" + "x" * 20_000)
                 time.sleep(8)
             assert reply.result()[0] == 200 and not proxy.cuts()

@@ -11,7 +11,7 @@ import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -190,7 +190,7 @@ class Network:
         time.sleep(seconds)
         run("nft", f"delete table {table}")
 
-    def dead_flows(self, host: Host, ports: list[str]) -> AbstractContextManager[None]:
+    def dead_flows(self, host: Host, ports: Iterable[str]) -> AbstractContextManager[None]:
         """The connections from those ports of `host` lose all their packets, both ways."""
         listed = f"{{ {', '.join(ports)} }}"
         return self.dropping(f"ip saddr {host.ip} tcp sport {listed}", f"ip daddr {host.ip} tcp dport {listed}")

@@ -50,14 +50,15 @@ class Pod(Namespace):
         self.node.run("nft", "-f", "-", stdin=MASQUERADE)
 
 
+def visit(cluster: Cluster, client: Namespace, address: tuple[str, int]) -> int:
+    """Gives the status of one request, on a new connection."""
+    with Session(client, address, cluster.context(), timeout=2) as session:
+        return session.request("/version")[0]
+
+
 def wait_for_service(cluster: Cluster, node: Host, client: Namespace, service: tuple[str, int] = SERVICE) -> None:
     """Until `client` is served, from whichever port it dials next."""
-
-    def is_served() -> bool:
-        with Session(client, service, cluster.context(), timeout=2) as session:
-            return session.request("/version")[0] == 200
-
-    wait_for(f"the Service for {client.name}", is_served, 60, every=0.3)
+    wait_for(f"the Service for {client.name}", lambda: visit(cluster, client, service) == 200, 60, every=0.3)
     # Conntrack keeps a SYN that came before kube-proxy's rules for two minutes, untranslated. A later connection from
     # that port would be refused, or hang. The command fails if it finds none.
     attempt(*node.enter, "conntrack", "--delete", "--reply-src", service[0])
@@ -118,8 +119,7 @@ class Node(Proxy):
         self.cluster.api("/api/v1/nodes", "POST", node)
 
     def visit_service(self) -> int:
-        with Session(self.pod, self.service, self.cluster.context(), timeout=2) as session:
-            return session.request("/version")[0]
+        return visit(self.cluster, self.pod, self.service)
 
     def start(self, usable: int = 3, *prefix: object) -> Self:
         if not hasattr(self, "kube_proxy"):

@@ -82,6 +82,11 @@ class Proxy:
     def home_address(self) -> str | None:
         return next((it["address"].split(":")[0] for it in self.status()["backends"] if it["home"]), None)
 
+    def ports_to(self, ip: str) -> set[str]:
+        """Those of its host's open connections to that address."""
+        listing = self.host.run("ss", "-Htn", "state", "established", "dst", ip)
+        return {line.split()[2].rpartition(":")[2] for line in listing.splitlines()}
+
     def cuts(self) -> list[str]:
         return [
             line for line in self.daemon.log.read_text().splitlines() if " cut backend=" in line or " fenced " in line
