@@ -1,5 +1,7 @@
 """On each data path, pods get what they get beside kube-proxy. A twin with no proxy meets the same trouble."""
 
+import socket
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -130,6 +132,19 @@ def test_the_set_up_leaves_no_port_on_which_the_service_is_untranslated(twins):
     flows = {node.host.name: node.host.run("conntrack", "--dump", "--dst", SERVICE[0]) for node in fenced + controls}
     assert any(flows.values())
     assert [name for name, listing in flows.items() if f"src={SERVICE[0]} " in listing] == []
+
+
+def test_a_port_that_has_dialled_the_service_can_dial_its_master_as_a_detour_does(cluster, twins):
+    master = cluster.masters[0]
+    for node in (each for each in twins[1] if each.kind in (TcBesideKubeProxy, TcAndRedirects)):
+        with node.service_leading_to(master):
+            for address in (node.service, (master.ip, 6443)):
+                with node.pod.socket() as client:
+                    # It closes with a reset, which frees the port at once.
+                    client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                    client.settimeout(5)
+                    client.bind((node.pod.ip, 30_000))
+                    assert client.connect_ex(address) == 0, (node.kind.__name__, address)
 
 
 def test_pods_leave_a_drained_master_and_no_other(cluster, twins, figure):

@@ -139,6 +139,15 @@ static __always_inline void translate(struct __sk_buff *skb, struct segment *seg
 	rewrite(skb, segment, DESTINATION, choice.backend);
 }
 
+// A new connection from the same port straight to the same backend must get its replies unchanged.
+static __always_inline void forget_choice(struct segment *segment)
+{
+	struct choice *known = bpf_map_lookup_elem(&choices, &segment->ends[SOURCE]);
+
+	if (known && segment->flags == SYN && is_same(&known->backend, &segment->ends[DESTINATION]))
+		bpf_map_delete_elem(&choices, &segment->ends[SOURCE]);
+}
+
 static __always_inline void translate_back(struct __sk_buff *skb, struct segment *segment, struct settings *settings)
 {
 	struct choice *choice = bpf_map_lookup_elem(&choices, &segment->ends[DESTINATION]);
@@ -177,6 +186,8 @@ int from_pod(struct __sk_buff *skb)
 		if (!settings->translates_in_tc)
 			return TC_ACT_SHOT;
 		translate(skb, &segment, settings);
+	} else {
+		forget_choice(&segment);
 	}
 	if (!settings->redirects || segment.ends[DESTINATION].port != API_PORT)
 		return TC_ACT_OK;
