@@ -98,6 +98,6 @@ def test_one_dead_flow_is_reset_and_its_neighbour_is_not(cluster, proxy, figure)
                 start = time.monotonic()
                 wait_for("both resets", lambda: writer.cut_at and watcher.cut_at)
     figure("dead flow: writer reset", writer.cut_at[0] - start, 7)
-    figure("dead flow: idle watch reset", watcher.cut_at[0] - start, 12)
+    figure("dead flow: idle watch reset", watcher.cut_at[0] - start, 5.5)
     assert not bystander.cut_at
     wait_for("two logged cuts", lambda: sum("dead flow" in line for line in proxy.cuts()) == 2)

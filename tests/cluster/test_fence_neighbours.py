@@ -58,7 +58,7 @@ def a_second_fence_stands_by_and_takes_over(cluster, figure):
                 wait_for("the fence", lambda: node.dead() == [first.ip])
                 time.sleep(2)
                 assert [node.visit_service() for _ in range(12)] == [200] * 12
-                # The fence would have had it send six a second.
+                # The fence would have had it send nearly four a second.
                 assert pings() - before < 12 and "kube-lifeline-2" not in ruleset(node.host, "tables")
 
             node.daemon.send(signal.SIGSTOP)

@@ -103,10 +103,24 @@ fn dead_flows_are_reset_and_their_neighbour_is_not() {
             );
         }
         assert!(neighbour.is_served());
+        wait_until("both are logged", || proxy.cuts().len() == 2);
+        for cut in proxy.cuts() {
+            assert!(cut.contains("reason=\"dead flow\"") && cut.contains("witness"));
+        }
+    });
+}
+
+#[test]
+fn among_hundreds_of_connections_the_kernel_ends_an_idle_dead_flow() {
+    isolated(|| {
+        let lab = lab(1);
+        let proxy = lab.run(&[]);
+        let _crowd: Vec<_> = (0..256).map(|_| lab.ends(&lab.masters[0])).collect();
+        let (mut client, backend) = lab.ends(&lab.masters[0]);
+        black_hole(&backend);
+        let end = client.read(&mut [0]).unwrap_err();
+        assert_eq!(end.kind(), ErrorKind::ConnectionReset);
         proxy.wait_for_log("TCP keepalives went unanswered");
-        assert!(
-            proxy.cuts()[0].contains("reason=\"dead flow\"") && proxy.cuts()[0].contains("witness")
-        );
     });
 }
 
@@ -119,7 +133,7 @@ fn an_idle_flow_is_kept_alive_for_a_middlebox() {
     // due.
     let ends = [backend.peer_addr(), backend.local_addr()]
         .map(|end| format!(":{:04X}", end.unwrap().port()));
-    wait_until("a keepalive is due within 2 s", || {
+    wait_until("a keepalive is due within a second", || {
         std::fs::read_to_string("/proc/net/tcp")
             .unwrap()
             .lines()
@@ -130,7 +144,7 @@ fn an_idle_flow_is_kept_alive_for_a_middlebox() {
                     .map(|due| u32::from_str_radix(due, 16).unwrap());
                 columns[1].ends_with(&ends[0])
                     && columns[2].ends_with(&ends[1])
-                    && due.is_some_and(|due| due <= 200)
+                    && due.is_some_and(|due| due <= 110)
             })
     });
 }

@@ -18,6 +18,20 @@ pub const OWN_TTL: u8 = 99;
 pub const OWN_PRIORITY: u32 = 4;
 
 pub async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    socket_for(address)?.connect(address).await
+}
+
+/// Sends a SYN, and answers the SYN-ACK with a reset when the stream is dropped. The peer's kernel
+/// never completes the handshake, so its process has nothing to accept or to log.
+pub async fn half_open(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = socket_for(address)?;
+    // This holds the last ACK back. A kernel that lacks the option, such as a sandbox's, sends it.
+    _ = SockRef::from(&socket).set_tcp_quickack(false);
+    reset_on_close(&socket);
+    socket.connect(address).await
+}
+
+fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
     let socket;
     if address.is_ipv4() {
         socket = TcpSocket::new_v4()?;
@@ -28,7 +42,7 @@ pub async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     }
     // A kernel that lacks the option, such as a sandbox's, has no fence either.
     _ = SockRef::from(&socket).set_priority(OWN_PRIORITY);
-    socket.connect(address).await
+    Ok(socket)
 }
 
 /// Sends small writes at once, and repeats a lost one at an even pace.
@@ -54,4 +68,19 @@ pub fn keep_alive(socket: &impl AsFd, keepalive: Keepalive) -> io::Result<()> {
 pub fn reset_on_close(socket: &impl AsFd) {
     // This can only fail on a socket that is dead already.
     _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_half_open_connection_gives_the_listener_nothing_to_accept() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        drop(half_open(address).await.unwrap());
+        let whole = connect(address).await.unwrap();
+        let (_, first) = listener.accept().await.unwrap();
+        assert_eq!(first, whole.local_addr().unwrap());
+    }
 }

@@ -26,7 +26,7 @@ pub enum Action {
     },
     /// Close the kept connection, and cancel the probes that are on it.
     Disconnect(SocketAddr),
-    /// Open a TCP connection, reset it, and answer with `Event::SynProbed`.
+    /// Send a SYN, reset what it opens, and answer with `Event::SynProbed`.
     SynProbe {
         backend: SocketAddr,
         timeout: Duration,

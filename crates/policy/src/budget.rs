@@ -26,7 +26,7 @@ impl Hint {
     /// How many may be acted on at once, and how long each takes to be earned back.
     fn limit(self) -> (u32, Duration) {
         match self {
-            // HTTP/2 flow control gets no reply either, and a busy watch sends it all the time.
+            // Some frames get no reply, such as the one that cancels a request.
             Hint::ReplyLate => (1, secs(5)),
             Hint::ReplyOverdue => (4, secs(5)),
             // 5,000 nodes then cost etcd 170 reads a second.

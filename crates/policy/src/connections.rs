@@ -1,5 +1,6 @@
 //! Who is on which backend, and each connection's deadlines.
 
+mod idle;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,6 +8,7 @@ use std::net::SocketAddr;
 
 use fastrand::Rng;
 
+use self::idle::IdleWatch;
 use self::writes::WriteWatch;
 pub(crate) use self::writes::{FIRST_LOOK, WriteFinding, WriteLimits};
 use crate::action::Manner;
@@ -19,18 +21,38 @@ use crate::routes::Routes;
 use crate::time::Time;
 use crate::verdict::Cause;
 
-#[derive(Clone, Copy, Debug)]
+/// Among more connections than this, an idle one is left to the kernel, and costs us nothing. A node
+/// has a handful.
+const MOST_TO_FOLLOW_IDLE: usize = 256;
+
+#[derive(Clone, Debug)]
 struct Connection {
     backend: SocketAddr,
     opened: Time,
-    watch: Option<WriteWatch>,
-    drain: Option<Drain>,
+    watch: Watch,
+    /// Boxed, since it is large and rare.
+    drain: Option<Box<Drain>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Watch {
+    Writing(WriteWatch),
+    Idle(IdleWatch),
+    LeftToKernel,
 }
 
 impl Connection {
+    fn is_writing(&self) -> bool {
+        matches!(self.watch, Watch::Writing(_))
+    }
+
     fn next_check(&self) -> Option<Time> {
-        let watch = self.watch.map(|watch| watch.next_check);
-        let drain = self.drain.map(|drain| drain.next_look());
+        let watch = match self.watch {
+            Watch::Writing(watch) => Some(watch.next_check),
+            Watch::Idle(watch) => Some(watch.next_check),
+            Watch::LeftToKernel => None,
+        };
+        let drain = self.drain.as_ref().map(|drain| drain.next_look());
         watch.into_iter().chain(drain).min()
     }
 }
@@ -71,7 +93,7 @@ impl Connections {
             .iter()
             .filter(|(_, open)| open.backend == backend)
             .collect();
-        on_it.sort_by_key(|(_, open)| open.watch.is_none());
+        on_it.sort_by_key(|(_, open)| !open.is_writing());
         on_it.into_iter().map(|(&id, _)| id).collect()
     }
 
@@ -97,7 +119,7 @@ impl Connections {
         self.close(id);
         *self.counts.entry(backend).or_default() += 1;
         let drain = eviction.map(|eviction| plan_drain(eviction, now, now, rng));
-        let watch = Some(WriteWatch::start(now));
+        let watch = Watch::Writing(WriteWatch::start(now));
         self.store(
             id,
             Connection {
@@ -123,25 +145,32 @@ impl Connections {
     }
 
     pub(crate) fn wrote(&mut self, id: ConnectionId, now: Time) {
-        let Some(mut connection) = self.open.get(&id).copied() else {
+        let Some(mut connection) = self.open.get(&id).cloned() else {
             return;
         };
-        connection.watch.get_or_insert(WriteWatch::start(now));
-        self.store(id, connection);
+        if !connection.is_writing() {
+            connection.watch = Watch::Writing(WriteWatch::start(now));
+            self.store(id, connection);
+        }
+    }
+
+    pub(crate) fn is_writing(&self, id: ConnectionId) -> bool {
+        self.open.get(&id).is_some_and(Connection::is_writing)
     }
 
     /// Puts a connection's new state in place of the old, and keeps its timer in step.
     fn store(&mut self, id: ConnectionId, connection: Connection) {
+        let next_check = connection.next_check();
         let old = self.open.insert(id, connection);
         if let Some(at) = old.and_then(|old| old.next_check()) {
             self.timers.remove(&(at, id));
         }
-        if let Some(at) = connection.next_check() {
+        if let Some(at) = next_check {
             self.timers.insert((at, id));
         }
     }
 
-    /// Looks at the connection's writes, if that is due.
+    /// Looks at the connection's writes, or at its keepalives, if that is due.
     pub(crate) fn check_writes(
         &mut self,
         id: ConnectionId,
@@ -149,14 +178,18 @@ impl Connections {
         limits: WriteLimits,
         now: Time,
     ) -> Option<WriteFinding> {
-        let mut connection = *self.open.get(&id)?;
-        let watch = connection
-            .watch
-            .as_mut()
-            .filter(|watch| watch.next_check <= now)?;
-        let finding = watch.look(socket, limits, now);
+        let mut connection = self.open.get(&id)?.clone();
+        let finding = match &mut connection.watch {
+            Watch::Writing(watch) if watch.next_check <= now => watch.look(socket, limits, now),
+            Watch::Idle(watch) if watch.next_check <= now => watch.look(socket, limits, now),
+            _ => return None,
+        };
         if matches!(finding, WriteFinding::Answered | WriteFinding::ReplyOverdue) {
-            connection.watch = None;
+            connection.watch = if self.open.len() <= MOST_TO_FOLLOW_IDLE {
+                Watch::Idle(IdleWatch::start(socket, now))
+            } else {
+                Watch::LeftToKernel
+            };
         }
         self.store(id, connection);
         Some(finding)
@@ -171,12 +204,12 @@ impl Connections {
         rng: &mut Rng,
     ) {
         for id in self.on(backend) {
-            let mut connection = self.open[&id];
+            let mut connection = self.open[&id].clone();
             let new = wanted.map(|eviction| plan_drain(eviction, connection.opened, now, rng));
-            connection.drain = match (connection.drain, new) {
+            connection.drain = match (connection.drain.take(), new) {
                 // A change of verdict must not put off a forced end.
                 (Some(old), Some(new)) if old.ends_before(&new) => Some(old),
-                _ => new,
+                (_, new) => new,
             };
             self.store(id, connection);
         }
@@ -192,7 +225,7 @@ impl Connections {
         now: Time,
         rng: &mut Rng,
     ) -> Option<Manner> {
-        let mut connection = *self.open.get(&id)?;
+        let mut connection = self.open.get(&id)?.clone();
         let mut drain = connection
             .drain
             .take()
@@ -215,11 +248,11 @@ impl Connections {
     }
 }
 
-fn plan_drain(eviction: Eviction, opened: Time, now: Time, rng: &mut Rng) -> Drain {
-    match eviction.cause {
+fn plan_drain(eviction: Eviction, opened: Time, now: Time, rng: &mut Rng) -> Box<Drain> {
+    Box::new(match eviction.cause {
         Cause::Rebalance => Drain::unforced(eviction.span, opened, now, rng),
         _ => Drain::within(eviction.span, opened, now, rng),
-    }
+    })
 }
 
 #[cfg(test)]
@@ -228,6 +261,7 @@ mod tests {
     use crate::gauges::Outstanding;
     use crate::test_address;
     use crate::time::{ms, secs};
+    use crate::traffic::Exchanges;
 
     const ID: ConnectionId = ConnectionId(1);
     const LIMITS: WriteLimits = WriteLimits {
@@ -310,6 +344,24 @@ mod tests {
         assert_eq!(
             [ms(0), ms(3400), ms(3401)].map(is_dead),
             [false, false, true]
+        );
+    }
+
+    #[test]
+    fn flow_control_awaits_no_reply_and_a_request_of_about_its_size_does() {
+        let finding = |bytes| {
+            let socket = SocketState {
+                exchanges: Exchanges::default().after_sending(bytes),
+                since_sent: ms(400),
+                since_received: ms(401),
+                ..SocketState::default()
+            };
+            with_one().check_writes(ID, socket, LIMITS, Time(ms(400)))
+        };
+        let (answered, late) = (WriteFinding::Answered, WriteFinding::ReplyLate);
+        assert_eq!(
+            [35, 48, 38].map(finding),
+            [answered, answered, late].map(Some)
         );
     }
 

@@ -58,7 +58,7 @@ pub struct SocketState {
     pub shortest_round_trip: Duration,
     /// How long after the last transmission the kernel sends unacknowledged bytes again.
     pub retransmit_timeout: Duration,
-    /// How often the kernel has tried again, by a retransmission or a probe, with no answer.
+    /// How often the kernel has tried again, by a retransmission or a keepalive, with no answer.
     pub retries: u32,
     /// How many segments it has sent again, in the life of the connection.
     pub retransmitted: u32,
@@ -68,9 +68,9 @@ pub struct SocketState {
 }
 
 impl SocketState {
-    /// Whether our side spoke last: a request, or just HTTP/2 flow control, which gets no reply.
+    /// Whether our side spoke last, with what may be a request.
     pub(crate) fn awaits_reply(&self) -> bool {
-        self.since_sent < self.since_received
+        self.since_sent < self.since_received && !self.exchanges.has_sent_only_flow_control()
     }
 
     pub(crate) fn traffic(&self) -> Traffic {

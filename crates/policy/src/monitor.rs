@@ -150,6 +150,14 @@ impl Monitor {
         }
     }
 
+    /// Whether a client's failure at this backend is being looked into already.
+    pub(crate) fn has_handshake_planned(&self, backend: SocketAddr) -> bool {
+        self.backends.get(&backend).is_some_and(|monitored| {
+            let seen = monitored.recorder.observations();
+            monitored.schedule.has_handshake_planned(seen)
+        })
+    }
+
     pub(crate) fn hint(&mut self, backend: SocketAddr, hint: Hint, now: Time) {
         let Some(monitored) = self.backends.get_mut(&backend) else {
             return;
@@ -169,7 +177,13 @@ impl Monitor {
         outcome: Outcome,
         now: Time,
     ) {
+        let routine_syn_sent = (self.backends.get(&backend))
+            .and_then(|each| each.recorder.observations().kernel.last_routine_syn_sent);
         match outcome {
+            // Its timeout is short, so all of that counts as silence.
+            Outcome::Unanswered if probe == Probe::RoutineSyn => {
+                self.suspect(backend, routine_syn_sent.unwrap_or(now), now)
+            }
             Outcome::Unanswered => self.suspect(backend, now, now),
             Outcome::NotSent => {}
             _ => self.reachability.end_burst(backend, now),

@@ -66,6 +66,8 @@ pub(crate) struct Kernel {
     /// Whether a SYN probe has been sent since the kernel was last heard from.
     pub(crate) awaits_syn_ack: bool,
     pub(crate) last_syn_sent: Option<Time>,
+    pub(crate) last_routine_syn_sent: Option<Time>,
+    pub(crate) last_routine_syn_lost: Option<Time>,
     /// When the first SYN probe was sent since one last got through.
     pub(crate) syns_unanswered_since: Option<Time>,
     /// When it last acknowledged an open connection during a burst that it did not answer.

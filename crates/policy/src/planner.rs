@@ -8,6 +8,7 @@ use crate::event::ProbeCredentials;
 use crate::evictions::{needs_witness, witness_mark};
 use crate::observations::{Delivery, LATE};
 use crate::probe::Probe;
+use crate::round_trip::ACK_OVERDUE;
 use crate::rules::WitnessRule;
 use crate::schedule::Schedule;
 use crate::settings::Timings;
@@ -20,7 +21,8 @@ use std::time::Duration;
 const WATCHFUL: Duration = secs(1);
 /// While a read hangs, and etcd is yet to be told from a queue. PINGs come twice as often.
 const BESIDE_A_READ: Duration = ms(500);
-/// What the 8 s promised to an idle watch leaves, after 3 s of stale passes and 1.5 s of reads.
+/// An idle watch then leaves an apiserver without etcd in about 4.5 s: 2.5 s of stale passes, half
+/// of this, and half a second of reads.
 const BESIDE_PINGS: Duration = ms(3400);
 /// The same for the 9 s promised to pods, whose read must hang for 3.25 s.
 const BESIDE_PINGS_FOR_PODS: Duration = ms(2700);
@@ -29,6 +31,8 @@ const ON_PROBATION: Duration = ms(2500);
 const WHILE_DRAINING: Duration = ms(2500);
 const BAD: Duration = secs(9);
 const IDLE: Duration = secs(15);
+/// A firewall may limit the rate of SYNs, and the clients' own must not be crowded out.
+const AFTER_A_LOST_SYN: Duration = secs(600);
 const BETWEEN_EOF_PROBES: Duration = secs(10);
 /// The EOF probes that a frozen verdict needs are spread over this time.
 const EOF_SERIES: Duration = ms(1100);
@@ -62,6 +66,7 @@ pub(crate) fn timeout(probe: Probe, backend: &Backend<'_>) -> Duration {
         }
         Probe::Read | Probe::Reread | Probe::Handshake => TIMEOUT,
         Probe::Eof => EOF_TIMEOUT,
+        Probe::RoutineSyn => return seen.round_trip.ack_overdue(),
     };
     base + seen.round_trip.new_connection() + seen.loss_allowance()
 }
@@ -79,7 +84,7 @@ pub(crate) struct Planner<'a> {
 impl Planner<'_> {
     /// In the order of sending. The PING follows a read, so that its answer proves the read's
     /// delivery. It comes before `/readyz`, so that no large packet is ahead of it.
-    pub(crate) fn next_probes(&self) -> [(Probe, Option<Time>); 5] {
+    pub(crate) fn next_probes(&self) -> [(Probe, Option<Time>); 6] {
         let read = self.read();
         let mut readyz = self.readyz();
         let mut ping = self.ping();
@@ -103,6 +108,10 @@ impl Planner<'_> {
             (Probe::Readyz, readyz),
             (Probe::Handshake, self.handshake()),
             (Probe::Eof, self.eof()),
+            (
+                Probe::RoutineSyn,
+                self.routine_syn().filter(|_| !is_due(ping)),
+            ),
         ]
     }
 
@@ -182,9 +191,53 @@ impl Planner<'_> {
         }
         if seen.readyz_awaited().is_some() || seen.reads.awaited().is_some() {
             let regular = self.after(last, interval.min(BESIDE_A_READ));
-            return Some(or_at(regular, self.pods_due()));
+            let held_at = match seen.readyz.in_flight.map(|request| request.delivery) {
+                Some(Delivery::By(delivered)) => Some(delivered + LATE),
+                _ => None,
+            };
+            return Some(or_at(or_at(regular, held_at), self.pods_due()));
         }
-        self.is_in_use().then(|| self.after(last, interval))
+        self.is_in_use().then(|| self.routine_ping())
+    }
+
+    fn routine_ping(&self) -> Time {
+        let (backend, seen) = (self.backend, self.backend.seen);
+        let interval = if backend.has_relayed_clients || backend.member.preferred {
+            self.timings.ping_interval()
+        } else {
+            self.timings.ping_interval_for_pods()
+        };
+        let regular = self.after(seen.process.last_ping_sent, interval);
+        // A byte that a client gets says as much as the answer to a PING, and costs nothing. But
+        // only PINGs measure the path's loss, so they go on once there has been any.
+        match seen.process.last_client_byte {
+            Some(byte) if !seen.loss.has_lost_any() && seen.trouble_since.is_none() => {
+                regular.max(byte + interval / 2)
+            }
+            _ => regular,
+        }
+    }
+
+    /// Halfway between two PINGs, which halves the time to find that an idle client's master is gone.
+    fn routine_syn(&self) -> Option<Time> {
+        let (backend, seen) = (self.backend, self.backend.seen);
+        let last_ping = seen.process.last_ping_sent?;
+        let half = self.timings.ping_interval() / 2;
+        let is_all_well = backend.works() && seen.trouble_since.is_none() && self.can_send_ping();
+        let has_asked = seen.kernel.last_routine_syn_sent >= Some(last_ping)
+            || seen.process.last_client_byte >= Some(last_ping);
+        // On a long link, the next PING is sent before the SYN could be missed.
+        let is_of_use = backend.has_relayed_clients
+            && !backend.member.is_balancer()
+            && seen.round_trip.ack_overdue() <= half.max(ACK_OVERDUE);
+        if !is_all_well || has_asked || !is_of_use {
+            return None;
+        }
+        let rested = (seen.kernel.last_routine_syn_lost).map(|lost| lost + AFTER_A_LOST_SYN);
+        Some(
+            self.after(Some(last_ping), half)
+                .max(rested.unwrap_or_default()),
+        )
     }
 
     /// Whether a routine `/readyz` may go with the PING that is due now.

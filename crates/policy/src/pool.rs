@@ -155,10 +155,11 @@ impl Pool {
     pub fn handle(&mut self, event: Event, now: Time) {
         let now = self.clock.read(now);
         // Clients come and go by the thousand, and none needs a look before its first write does.
-        let can_wait = matches!(
-            event,
-            Event::Opened(..) | Event::Wrote(_) | Event::Closed(_)
-        );
+        let can_wait = match &event {
+            Event::Opened(..) | Event::Wrote(_) | Event::Closed(_) => true,
+            Event::HandshakeFailed(end) => self.monitor.has_handshake_planned(end.backend),
+            _ => false,
+        };
         self.next_pass = self
             .next_pass
             .min(if can_wait { now + FIRST_LOOK } else { now });

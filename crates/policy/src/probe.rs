@@ -18,6 +18,8 @@ pub enum Probe {
     Handshake,
     /// Connect, half-close, and wait for the process to close too. No packet of it is large.
     Eof,
+    /// One SYN between two PINGs. It asks only the kernel, so it costs the apiserver nothing.
+    RoutineSyn,
 }
 
 impl Probe {
@@ -47,7 +49,7 @@ pub enum Outcome {
     NotSent,
 }
 
-/// How a SYN probe, a bare TCP handshake, ended. One that gets no answer is not reported.
+/// How a SYN probe, half a TCP handshake, ended. One that gets no answer is not reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SynOutcome {
     Accepted { took: Duration },

@@ -62,6 +62,11 @@ impl Schedule {
         }
     }
 
+    /// Whether the hint about a failed connection would change nothing.
+    pub(crate) fn has_handshake_planned(&self, seen: &Observations) -> bool {
+        self.is_requested(Probe::Handshake) || seen.new_connections.handshake.is_some()
+    }
+
     /// Says whether the hint is acted on.
     pub(crate) fn take_hint(&mut self, hint: Hint, seen: &Observations, now: Time) -> bool {
         let is_of_use = match hint {
@@ -94,7 +99,7 @@ impl Schedule {
                 self.budget.spend(Hint::ConnectFailed, now);
             }
             Probe::Readyz | Probe::Ping => self.jitter = 0.1 * rng.f64(),
-            Probe::Read | Probe::Reread | Probe::Eof => {}
+            Probe::Read | Probe::Reread | Probe::Eof | Probe::RoutineSyn => {}
         }
     }
 }

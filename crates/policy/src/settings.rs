@@ -18,23 +18,23 @@ pub struct Keepalive {
 }
 
 impl Keepalive {
-    /// The kernel ends an idle dead flow after 10 s.
+    /// The kernel ends an idle dead flow after 10 s, unless the policy has found it sooner.
     pub const STRICT: Keepalive = Keepalive {
-        idle: secs(2),
+        idle: secs(1),
         interval: secs(1),
-        count: 8,
+        count: 9,
     };
 
     /// For a path that loses packets. At 20% loss both ways, this many misses in a row have odds
-    /// of 2 in 100,000 million.
+    /// of 1 in 100,000 million.
     pub const LOSSY: Keepalive = Keepalive {
-        count: 24,
+        count: 25,
         ..Keepalive::STRICT
     };
 
     /// For when the kernel must not do the cutting. 127 is the highest count that Linux takes.
     pub const LENIENT: Keepalive = Keepalive {
-        idle: secs(2),
+        idle: secs(1),
         interval: secs(5),
         count: 127,
     };
@@ -125,6 +125,13 @@ impl Default for Timings {
 impl Timings {
     pub(crate) fn ping_interval(&self) -> Duration {
         self.probe_interval.unwrap_or(ms(500))
+    }
+
+    /// For a backend whose only clients are pods, which wait for `fence_after` anyway. On the
+    /// defaults, the two leave 150 ms of the 4.5 s in which pods are freed.
+    pub(crate) fn ping_interval_for_pods(&self) -> Duration {
+        let default = (self.fence_after / 4).clamp(ms(500), ms(850));
+        self.probe_interval.unwrap_or(default)
     }
 
     /// Between two of `/readyz`, where there are no PINGs.

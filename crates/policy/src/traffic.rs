@@ -6,6 +6,8 @@ use crate::time::{Time, ms};
 
 /// An empty HTTP/2 frame under each of TLS's ciphers. A watch that has run its time ends with one.
 const END_OF_STREAM: [u32; 3] = [30, 31, 38];
+/// One or two WINDOW_UPDATE frames under each of those ciphers.
+const FLOW_CONTROL: [u16; 6] = [34, 35, 42, 47, 48, 55];
 /// This many replies show a client that will ask again.
 const STEADY_AFTER: u8 = 3;
 /// HTTP/2's flow control and its PINGs fit in this, and no write does.
@@ -30,6 +32,11 @@ impl Exchanges {
             unanswered: self.unanswered.saturating_add(bytes),
             ..self
         }
+    }
+
+    /// Whether all that it has sent since its last reply is HTTP/2's flow control, which gets none.
+    pub(crate) fn has_sent_only_flow_control(self) -> bool {
+        FLOW_CONTROL.contains(&self.unanswered)
     }
 
     pub fn after_receiving(mut self, bytes: u32) -> Exchanges {

@@ -290,7 +290,7 @@ impl Control {
         // Before any yield: a write that came between the policy's look and this would go untimed.
         for action in &actions {
             if let Action::AwaitWrite(id) = action {
-                self.flows.report_next_write(*id);
+                self.flows.has_fallen_idle(*id);
             }
         }
         let mut cuts = Cuts::new(self.cut_mode());

@@ -93,7 +93,7 @@ impl Metrics {
                 "probes_sent_total",
                 "Probes sent, by kind.",
                 "kind",
-                ["ping", "readyz", "read", "handshake", "eof"],
+                ["ping", "readyz", "read", "handshake", "eof", "syn"],
             ),
             probes: add.counters(
                 "probes_total",
@@ -135,6 +135,7 @@ impl Metrics {
             Probe::Read | Probe::Reread => "read",
             Probe::Handshake => "handshake",
             Probe::Eof => "eof",
+            Probe::RoutineSyn => "syn",
         };
         self.probes_sent.with_label_values(&[kind]).inc();
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::shares::Tenant;
 
-/// The most that all connections together may keep queued. It is room for over a hundred that have
+/// The most that all connections together may keep queued. It is room for forty that have
 /// stalled, and less than Linux allows for all of TCP on a machine of 2 GiB.
 pub const MOST_QUEUED: usize = 128 << 20;
 const STALLED_AFTER: Duration = Duration::from_secs(1);

@@ -1,4 +1,4 @@
-//! Follows a connection's writes until they are acknowledged. An idle connection costs nothing.
+//! Follows a connection's writes until they are acknowledged.
 
 use std::time::Duration;
 

@@ -56,8 +56,11 @@ impl Pool {
         socket: SocketState,
         now: Time,
     ) {
-        self.monitor
-            .record(backend, Observation::RoundTrip(socket.round_trip), now);
+        // An idle connection's round trip may be hours old.
+        if self.connections.is_writing(id) {
+            let round_trip = Observation::RoundTrip(socket.round_trip);
+            self.monitor.record(backend, round_trip, now);
+        }
         let limits = self.monitor.write_limits(backend, now);
         match self.connections.check_writes(id, socket, limits, now) {
             None | Some(WriteFinding::Pending) => {}

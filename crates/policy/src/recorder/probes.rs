@@ -12,8 +12,8 @@ use std::time::Duration;
 
 /// An overload is then remembered for about 20 s, in which the whole fleet finds it over.
 const MOST_OVERLOAD: u32 = 8;
-/// `/readyz` blames etcd only after waiting 2 s for it. Half of that counts.
-const HEAD_START: Duration = secs(1);
+/// `/readyz` blames etcd only after it has waited this long for it.
+const ETCD_CHECK_WAITS: Duration = secs(2);
 /// The pause after a 403 doubles from 1 s up to 8.5 minutes, which spares the audit log.
 const MOST_DOUBLINGS_AFTER_403: u32 = 9;
 
@@ -53,8 +53,10 @@ impl Recorder {
                 });
             }
             Probe::Read | Probe::Reread => {
-                let head_start = if seen.points_to_etcd() {
-                    HEAD_START
+                let head_start = if seen.readyz_blames_etcd() {
+                    ETCD_CHECK_WAITS
+                } else if seen.points_to_etcd() {
+                    LATE
                 } else {
                     Duration::ZERO
                 };
@@ -81,6 +83,7 @@ impl Recorder {
                 seen.process.last_eof_sent = Some(now);
                 seen.process.eofs_unanswered = seen.process.eofs_unanswered.saturating_add(1);
             }
+            Probe::RoutineSyn => seen.kernel.last_routine_syn_sent = Some(now),
         }
     }
 
@@ -94,6 +97,7 @@ impl Recorder {
             Probe::Read | Probe::Reread => self.read_ended(probe, &outcome, now),
             Probe::Handshake => self.handshake_ended(&outcome, now),
             Probe::Eof => self.eof_ended(&outcome, now),
+            Probe::RoutineSyn => self.routine_syn_ended(&outcome, now),
         }
     }
 
@@ -316,6 +320,14 @@ impl Recorder {
         process.blocked_since = None;
         if *outcome == Outcome::Refused {
             self.connect_failed(ConnectFailure::Refused, now);
+        }
+    }
+
+    fn routine_syn_ended(&mut self, outcome: &Outcome, now: Time) {
+        match outcome {
+            Outcome::Unanswered => self.seen.kernel.last_routine_syn_lost = Some(now),
+            Outcome::Refused => self.connect_failed(ConnectFailure::Refused, now),
+            _ => {}
         }
     }
 

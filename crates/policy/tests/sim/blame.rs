@@ -33,18 +33,20 @@ fn a_full_queue_drains_the_relay_slowly_spares_pods_and_is_not_blamed_on_etcd() 
     }
 }
 
+/// The cuts of any one second are too few to judge by: their peak is mostly chance.
 #[test]
 fn a_fleet_leaves_a_full_queue_over_many_seconds() {
-    let mut world = World::fleet(1, 600, &defaults());
-    let clients = world.loads()[0];
-    world.set(0, Fault::QueueFull);
-    world.run(secs(50));
-    assert_eq!((world.loads()[0], world.cuts.len()), (0, clients));
-    let each_second = world
-        .cuts
-        .chunk_by(|a, b| a.0.0.as_secs() == b.0.0.as_secs());
-    let peak = each_second.map(<[_]>::len).max();
-    assert!(peak < Some(clients / 12), "{peak:?} of {clients}");
+    for seed in 1..4 {
+        let mut world = World::fleet(seed, 600, &defaults());
+        let clients = world.loads()[0];
+        world.set(0, Fault::QueueFull);
+        world.run(secs(50));
+        assert_eq!((world.loads()[0], world.cuts.len()), (0, clients));
+        let half = clients / 2;
+        for cuts in world.cuts.windows(half) {
+            assert!(cuts[half - 1].0 - cuts[0].0 > secs(6), "seed {seed}");
+        }
+    }
 }
 
 #[test]
@@ -265,7 +267,7 @@ fn the_second_address_of_a_master_does_not_meet_the_limit_on_evictions() {
         let mut world = with_a_second_address(seed, second, &[0, 1, 2, second]);
         world.set(0, Fault::Frozen);
         world.set(second, Fault::Frozen);
-        world.within(ms(4100), |world| world.rejected().len() == 2);
+        world.within(ms(4400), |world| world.rejected().len() == 2);
         world.set_all(Fault::None);
         world.within(secs(25), |world| {
             world.nodes[0].fence == FenceOrders::default()

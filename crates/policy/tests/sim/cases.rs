@@ -315,6 +315,41 @@ fn pings_do_most_of_the_asking_and_all_probes_cost_the_apiservers_under_1500_us_
     assert!(cost.as_micros() < 1500, "{cost:?}");
 }
 
+/// How many of each kind the first node sends in 100 s.
+fn probes_in_100_s<const N: usize>(world: &mut World, kinds: [Probe; N]) -> [usize; N] {
+    world.probes_sent = Some(Vec::new());
+    world.run(secs(100));
+    kinds.map(|kind| world.count_probes(&kind))
+}
+
+#[test]
+fn a_busy_clients_replies_take_the_place_of_pings_and_syns() {
+    let kinds = [Probe::Ping, Probe::RoutineSyn];
+    let idle = probes_in_100_s(&mut World::settled(1, &[Watch]), kinds);
+    assert!(matches!(idle, [200..240, 190..220]), "{idle:?}");
+    // Those that are left go with `/readyz` and the reads.
+    let busy = probes_in_100_s(&mut World::settled(1, &[Watch, Writer]), kinds);
+    assert!(matches!(busy, [..50, 0]), "{busy:?}");
+}
+
+#[test]
+fn a_master_whose_only_clients_are_pods_gets_a_ping_every_850_ms_and_no_routine_syn() {
+    let counts = probes_in_100_s(&mut World::fenced(1, &[]), [Probe::Ping, Probe::RoutineSyn]);
+    assert!(matches!(counts, [350..390, 0]), "{counts:?}");
+}
+
+#[test]
+fn routine_syns_stop_for_ten_minutes_once_one_is_lost() {
+    let mut world = World::settled(1, &[Watch]);
+    let home = world.home();
+    world.masters[home].drops_syns = 1.0;
+    world.run(ms(600));
+    world.masters[home].drops_syns = 0.0;
+    let sends_any = [(); 7].map(|()| probes_in_100_s(&mut world, [Probe::RoutineSyn])[0] > 1);
+    assert_eq!(sends_any, [false, false, false, false, false, false, true]);
+    assert_eq!(world.causes(), []);
+}
+
 #[test]
 fn the_probe_interval_is_the_longest_that_a_backend_with_connections_goes_unasked() {
     let timings = Timings {

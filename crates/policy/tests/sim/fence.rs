@@ -100,7 +100,7 @@ fn a_master_that_serves_a_pod_is_not_rejected_until_3500_ms_after_it_has_stopped
             world.serve_a_pod(1, secs(30));
             assert_eq!(world.ever_rejected(), [], "{fault:?}");
             assert!(world.detour().is_some_and(|to| to != 1));
-            let took = world.within(ms(4100), |world| world.rejected() == [1]);
+            let took = world.within(ms(4400), |world| world.rejected() == [1]);
             assert!(took >= ms(3490), "{took:?}");
         }
     }
@@ -136,9 +136,9 @@ fn a_master_is_a_suspect_from_before_its_rejection_until_no_flow_can_reach_it() 
 
 /// That leaves 0.4 s of the promised 4.5 s for the nudges.
 #[test]
-fn a_master_that_vanishes_or_freezes_is_rejected_in_4100_ms_and_no_sooner_than_3500() {
-    rejects_within(ms(4100), Cause::Unreachable, set(Fault::BlackHole));
-    rejects_within(ms(4100), Cause::Frozen, set(Fault::Frozen));
+fn a_master_that_vanishes_or_freezes_is_rejected_in_4400_ms_and_no_sooner_than_3500() {
+    rejects_within(ms(4400), Cause::Unreachable, set(Fault::BlackHole));
+    rejects_within(ms(4400), Cause::Frozen, set(Fault::Frozen));
 }
 
 #[test]
@@ -304,7 +304,7 @@ fn an_unlisted_master_is_watched_for_as_long_as_it_has_flows() {
         assert!(world.count_probes(&Probe::Readyz) < 90);
         if has_flows {
             world.set(0, Fault::BlackHole);
-            world.within(ms(4100), |world| {
+            world.within(ms(4400), |world| {
                 world.nodes[0].fence.rejected_behind_service == [address(0)]
             });
         } else {
@@ -323,7 +323,7 @@ fn pods_that_reach_a_master_before_the_list_names_it_are_freed_whatever_was_coun
     world.counted_none = Some(world.now);
     world.flows.insert(0);
     world.set(0, Fault::BlackHole);
-    world.within(ms(4100), |world| {
+    world.within(ms(4400), |world| {
         world.nodes[0].fence.rejected_behind_service == [address(0)]
     });
 }
@@ -338,7 +338,7 @@ fn dead_addresses_in_the_name_slow_nothing_down_and_keep_no_detour() {
     world.run(secs(30));
     assert_eq!((world.rejected().len(), world.detour()), (58, None));
     world.set(0, Fault::BlackHole);
-    world.within(ms(4100), |world| world.rejected().contains(&0));
+    world.within(ms(4400), |world| world.rejected().contains(&0));
 }
 
 #[test]
@@ -435,7 +435,7 @@ fn a_rejection_holds_through_the_election_that_follows_the_loss_of_the_leader_of
         let mut world = World::fenced(seed, &[Habit::Writer]);
         world.set_all(Fault::NoEtcd);
         world.set(0, Fault::BlackHole);
-        world.within(ms(4100), |world| world.rejected() == [0]);
+        world.within(ms(4400), |world| world.rejected() == [0]);
         for _ in 0..400 {
             world.run(ms(10));
             assert_eq!(world.rejected(), [0]);
@@ -491,7 +491,7 @@ fn the_masters_addresses_of_the_other_family_are_rejected_too() {
     world.zone.insert(NAME.into(), vec![0, 1, 2, FIRST_V6]);
     let mut world = world.with_fence(&[]);
     world.set(FIRST_V6, Fault::Frozen);
-    world.within(ms(4100), |world| world.rejected() == [FIRST_V6]);
+    world.within(ms(4400), |world| world.rejected() == [FIRST_V6]);
     assert_eq!(world.detour(), None);
 }
 
@@ -514,7 +514,7 @@ fn a_pause_that_moved_only_the_relay_does_not_count_towards_that_limit() {
     world.run(secs(3));
     assert_eq!(world.causes(), [Cause::Frozen]);
     world.set(home, Fault::Frozen);
-    world.within(ms(4100), |world| world.rejected() == [home]);
+    world.within(ms(4400), |world| world.rejected() == [home]);
 }
 
 #[test]

@@ -121,6 +121,7 @@ impl Master {
                 let (outcome, cost) = match probe {
                     Probe::Eof if self.gate == Gate::AcceptStalls => return None,
                     Probe::Eof | Probe::Ping => (Outcome::Ready, 220),
+                    Probe::RoutineSyn => unreachable!("a SYN never reaches the process"),
                     Probe::Readyz => (self.readyz(waited, now)?, 1400),
                     Probe::Read | Probe::Reread => self.read(),
                     Probe::Handshake => (Outcome::Ready, 1400),

@@ -145,7 +145,11 @@ impl Gauges for Readings<'_> {
             round_trip,
             shortest_round_trip: round_trip,
             retransmit_timeout: tcp.retransmit_timeout,
-            retries: tcp.retries,
+            retries: if tcp.is_acknowledged() {
+                tcp.keepalives_missed
+            } else {
+                tcp.retries
+            },
             retransmitted: tcp.total_retries,
             until_next_try: None,
         })

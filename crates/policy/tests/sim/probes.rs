@@ -168,6 +168,9 @@ impl World {
         let (was_connected, was_open) = (tcp.connected, tcp.protocol.is_some());
         let outcome = match arrival {
             Arrival::Probed(number, outcome) => return self.probed(node, master, number, outcome),
+            Arrival::Connected if on_it.iter().any(|it| it.probe == Probe::RoutineSyn) => {
+                Outcome::Ready
+            }
             Arrival::Connected => {
                 self.keep_alive(node, socket);
                 let first = match &on_it[..] {

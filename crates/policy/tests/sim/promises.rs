@@ -93,7 +93,7 @@ fn a_writer_whose_master_vanishes_before_it_replies_is_served_as_soon() {
 #[test]
 fn an_idle_watch_is_freed_1500_ms_after_its_master_vanishes() {
     let typical = moves_within(Watch, Fault::BlackHole, ms(1500), &[Cause::Unreachable]);
-    assert!(typical <= ms(1000));
+    assert!(typical <= ms(860));
 }
 
 #[test]
@@ -165,8 +165,17 @@ fn an_apiserver_without_etcd_is_left_in_4500_ms_by_a_writer_and_in_8_s_by_an_idl
     // Until `/readyz` stops passing, this looks like a full queue.
     moves_within(Writer, Fault::NoEtcdCached, ms(4500), &[Cause::NotReady]);
     for fault in [Fault::NoEtcd, Fault::NoEtcdCached] {
-        moves_within(Watch, fault, secs(8), &[Cause::NotReady]);
+        assert!(moves_within(Watch, fault, secs(8), &[Cause::NotReady]) <= secs(5));
     }
+}
+
+#[test]
+fn one_apiserver_that_is_without_etcd_for_2400_ms_loses_no_client() {
+    cuts_nothing(|world| {
+        world.set(world.home(), Fault::NoEtcd);
+        world.run(ms(2400));
+        world.set_all(Fault::None);
+    });
 }
 
 #[test]
@@ -219,14 +228,14 @@ fn with_every_master_but_one_of_eight_gone_at_once_a_writer_is_served_in_1200_ms
 }
 
 #[test]
-fn a_dead_flow_is_reset_in_7_s_writing_and_12_s_idle() {
-    for (habit, limit) in [(Writer, secs(7)), (Watch, secs(12))] {
+fn a_dead_flow_is_reset_in_7_s_writing_and_5500_ms_idle() {
+    for (habit, soonest, limit) in [(Writer, ms(4800), secs(7)), (Watch, secs(4), ms(5500))] {
         at_every_phase(&[habit, Writer], |mut world| {
             let home = world.home();
             between_requests(&mut world, habit);
             world.nodes[0].forget(0);
             let took = world.within(limit, |world| !world.cuts.is_empty());
-            assert!(took >= ms(4800), "{took:?}");
+            assert!(took >= soonest, "{took:?}");
             world.run(secs(30));
             assert_eq!(
                 (world.causes(), world.home()),
@@ -234,6 +243,38 @@ fn a_dead_flow_is_reset_in_7_s_writing_and_12_s_idle() {
             );
         });
     }
+}
+
+#[test]
+fn an_idle_flow_that_is_silent_for_under_4_s_is_kept() {
+    cuts_nothing(|world| {
+        for _ in 0..10 {
+            world.nodes[0].forget(1);
+            world.run(ms(3950));
+            world.nodes[0].tcp_of(1).forgotten = false;
+            world.run(ms(2130));
+        }
+    });
+}
+
+#[test]
+fn an_idle_flow_is_kept_if_its_silence_ends_as_the_stopped_proxy_wakes() {
+    at_every_phase(&[Watch], |mut world| {
+        world.stopped_until = world.now + secs(7);
+        world.set_link_down(true);
+        world.run(secs(7));
+        world.set_link_down(false);
+        world.run(secs(30));
+        assert_eq!(world.causes(), []);
+    });
+}
+
+#[test]
+fn among_hundreds_of_connections_an_idle_dead_flow_is_left_to_the_kernel_for_10_s() {
+    let mut world = World::settled(1, &[Watch; 300]);
+    world.nodes[0].forget(299);
+    let took = world.within(secs(12), |world| world.causes() == [Cause::DeadFlow]);
+    assert!(took >= secs(9), "{took:?}");
 }
 
 /// A lost SYN-ACK leaves the kernel with 3 s between two tries.

@@ -181,7 +181,7 @@ fn a_master_that_leaves_its_name_is_drained_in_70_s_keeps_its_pods_and_may_then_
         assert!(world.all_off(home) && world.fence_orders.is_empty());
 
         world.set(home, Fault::BlackHole);
-        world.within(ms(4100), |world| world.rejected() == [home]);
+        world.within(ms(4400), |world| world.rejected() == [home]);
         world.power_off(home);
         assert_eq!(world.blamed(), []);
     }

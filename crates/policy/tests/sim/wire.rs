@@ -103,6 +103,8 @@ pub(crate) struct Tcp {
     pub(crate) retransmit_timeout: Duration,
     pub(crate) retries: u32,
     pub(crate) total_retries: u32,
+    /// How many have been sent since the last acknowledgement.
+    pub(crate) keepalives_missed: u32,
 }
 
 impl Tcp {
@@ -148,6 +150,7 @@ impl World {
             retransmit_timeout: SHORTEST_TIMEOUT,
             retries: 0,
             total_retries: 0,
+            keepalives_missed: 0,
         };
         self.nodes[node].sockets.insert(id, tcp);
         self.carry(node, id, Packet::Syn(0));
@@ -324,7 +327,7 @@ impl World {
     fn acknowledge(&mut self, node: usize, socket: u64, count: usize) {
         let now = self.now;
         let tcp = self.tcp(node, socket);
-        tcp.acked = now;
+        (tcp.acked, tcp.keepalives_missed) = (now, 0);
         if count <= tcp.acknowledged {
             return;
         }
@@ -400,6 +403,7 @@ impl World {
         } else {
             (keepalive.interval, missed + 1)
         };
+        tcp.keepalives_missed = missed;
         self.schedule(delay, node, socket, Packet::Keepalive(missed));
     }
 }

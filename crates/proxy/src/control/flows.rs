@@ -21,7 +21,6 @@ pub(super) struct Flows {
 
 impl Flows {
     pub(super) fn add(&mut self, flow: &Rc<Flow>) {
-        flow.set_keepalive(self.keepalive(flow.address));
         self.open.insert(flow.id, Rc::downgrade(flow));
     }
 
@@ -38,9 +37,13 @@ impl Flows {
         self.open.get(&id)?.upgrade()
     }
 
-    pub(super) fn report_next_write(&self, id: ConnectionId) {
-        if let Some(flow) = self.get(id) {
-            flow.report_next_write();
+    /// The policy follows a connection's writes from its start. So it needs keepalives only once it
+    /// has fallen idle, and a short one never does.
+    pub(super) fn has_fallen_idle(&self, id: ConnectionId) {
+        let Some(flow) = self.get(id) else { return };
+        flow.report_next_write();
+        if !flow.has_keepalive() {
+            flow.set_keepalive(self.keepalive(flow.address));
         }
     }
 

@@ -218,6 +218,14 @@ impl Question {
             // Any status shows that the connection works.
             Probe::Handshake => passed(request(Via::New, HANDSHAKE).await.map(drop)),
             Probe::Eof => passed(client.send_eof(*timeout).await),
+            Probe::RoutineSyn => {
+                match tokio::time::timeout(*timeout, send_syn(client.backend())).await {
+                    Ok(Some(SynOutcome::Accepted { .. })) => Outcome::Ready,
+                    Ok(Some(SynOutcome::Refused)) => Outcome::Refused,
+                    Ok(Some(SynOutcome::NotSent)) => Outcome::NotSent,
+                    Ok(None) | Err(_) => Outcome::Unanswered,
+                }
+            }
         }
     }
 
@@ -247,12 +255,11 @@ impl Question {
 /// `None` if no route leads there, which counts as silence.
 async fn send_syn(backend: SocketAddr) -> Option<SynOutcome> {
     let sent = Instant::now();
-    match tcp::connect(backend)
+    match tcp::half_open(backend)
         .await
         .map_err(RequestError::of_connect)
     {
         Ok(stream) => {
-            tcp::reset_on_close(&stream);
             // The kernel times the SYN that was answered. By the clock, one that was lost first
             // would make a local network look a second long.
             let timed = sys::read_socket(&stream).map(|socket| socket.round_trip);

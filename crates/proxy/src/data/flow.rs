@@ -73,6 +73,7 @@ pub(crate) struct Flow {
     notices: Notices,
     /// Whether the policy wants to hear of the next write.
     awaiting_write: Cell<bool>,
+    has_keepalive: Cell<bool>,
     /// Whether bytes from the backend are waiting for the client to read them.
     pub(super) backlog: Cell<bool>,
     /// Bytes sent to the backend since its first answer.
@@ -109,7 +110,12 @@ impl Flow {
         Peer::of(&self.client)
     }
 
+    pub(crate) fn has_keepalive(&self) -> bool {
+        self.has_keepalive.get()
+    }
+
     pub(crate) fn set_keepalive(&self, keepalive: Keepalive) {
+        self.has_keepalive.set(true);
         // This fails only on a socket that is dead already.
         _ = tcp::keep_alive(&self.backend, keepalive);
     }
@@ -135,6 +141,7 @@ impl Flow {
             link: dialled.link,
             notices: notices.clone(),
             awaiting_write: Cell::new(false),
+            has_keepalive: Cell::new(false),
             backlog: Cell::new(false),
             sent: Cell::new(0),
             answered: Cell::new(false),
