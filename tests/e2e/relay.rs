@@ -166,7 +166,7 @@ fn a_peer_on_either_side_that_stops_reading_pins_little_even_after_a_fast_start(
         fill(writer);
         sleep(2.5);
         let before = std::mem::replace(&mut pinned, proxy.metric("queued_bytes"));
-        assert!((1e5..1.2e6).contains(&(pinned - before)), "{pinned}");
+        assert!((1e5..4.4e6).contains(&(pinned - before)), "{pinned}");
     }
 }
 

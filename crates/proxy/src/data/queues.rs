@@ -21,12 +21,13 @@ use crate::{peer, sys};
 const NEGLIGIBLE: u64 = 16 << 10;
 /// At the relay's top speed, a second would be too long to wait for the next sum.
 const RELAYED_BETWEEN_SUMS: usize = MOST_QUEUED / 16;
-/// Bytes in flight are not counted in this, so a long link is not slowed.
-const MOST_UNSENT: u32 = 128 << 10;
+/// Bytes in flight are not counted in this, so a long link is not slowed. With the receive buffer
+/// and a pipe, a stalled reader pins about 3 MiB. Smaller queues cost a tenth more CPU for each byte.
+const MOST_UNSENT: u32 = 512 << 10;
 /// The kernel lowers it to `net.core.rmem_max`, and then doubles it for its own bookkeeping.
-const RECEIVE_BUFFER: usize = 384 << 10;
-/// Up to this round trip, that buffer is enough for 200 MB/s. A longer link keeps the kernel's own
-/// tuning.
+const RECEIVE_BUFFER: usize = 1 << 20;
+/// Up to this round trip, even the usual `rmem_max` is enough for 200 MB/s. A longer link keeps the
+/// kernel's own tuning.
 const NEAR: Duration = Duration::from_millis(1);
 const REPORTED_FOR: Duration = Duration::from_secs(60);
 
