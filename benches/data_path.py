@@ -112,7 +112,9 @@ class Race:
                         samples.add(
                             f"{name} with {count:,} idle connections, MiB", kind, proxy.kibibytes(measure) / 1024
                         )
-                        if count != 1000:
+                        if count == 1000:
+                            samples.add("Of that, heap and stack, MiB", kind, proxy.kibibytes("Pss_Anon") / 1024)
+                        else:
                             before = proxy.cpu_seconds()
                             time.sleep(5)
                             samples.add(
@@ -218,10 +220,12 @@ Figures = Iterator[tuple[str, float]]
 
 def bulk(host: Host, proxy: Daemon) -> Figures:
     for flows, which in ((1, "1 connection"), (16, "16 connections")):
-        before = proxy.cpu_seconds()
+        own, whole = proxy.cpu_seconds(), kernel.busy_seconds()
         gigabytes = load(host, "bulk", THROUGH, flows, 0.5)[0] / 1e9
+        whole, own = kernel.busy_seconds() - whole, proxy.cpu_seconds() - own
         yield f"Throughput on {which}, GB/s", gigabytes / 0.5
-        yield f"CPU for a GB on {which}, ms", (proxy.cpu_seconds() - before) / gigabytes * 1e3
+        yield f"The whole machine's CPU for a GB on {which}, ms", whole / gigabytes * 1e3
+        yield f"The proxy's own CPU for a GB on {which}, ms", own / gigabytes * 1e3
 
 
 def requests(host: Host, proxy: Daemon) -> Figures:

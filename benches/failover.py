@@ -14,6 +14,8 @@ import aftermath
 import fence
 import fence_harm
 import gray
+import node_cost
+import probe_profile
 import probes
 from contenders import OURS, WITNESS
 from race import CONTENDERS, Fault, Race, together, visit_for
@@ -124,6 +126,8 @@ if __name__ == "__main__":
             "slow-links": partial(aftermath.slow_links, race),
             "upgrades": partial(aftermath.upgrades, race),
             "probes": partial(probes.cost, race),
+            "probe-profile": partial(probe_profile.profile, race.cluster),
+            "node-cost": partial(node_cost.cost, race.cluster),
             "fence": partial(fence.failover, race.cluster),
             "fence-harm": partial(fence_harm.harm, race.cluster),
             "fence-cost": partial(fence.cost, race.cluster),

@@ -1,14 +1,21 @@
-"""The bytes that the kernel keeps for a proxy, which no figure of the process itself counts."""
+"""What a proxy costs outside its own process: the bytes that the kernel keeps for it, and the whole machine's CPU."""
 
 import fcntl
 import os
 import re
 import struct
 import termios
+import time
 from pathlib import Path
 
 from rig.network import Host
 from rig.shell import Daemon
+
+
+def busy_seconds() -> float:
+    """Of all cores, from some fixed moment. The kernel times their idleness exactly, and only samples their work."""
+    _, idle = Path("/proc/uptime").read_text().split()
+    return time.monotonic() * (os.cpu_count() or 1) - float(idle)
 
 
 def in_sockets(host: Host, which: str) -> int:

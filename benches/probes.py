@@ -3,7 +3,7 @@
 import time
 from contextlib import ExitStack
 
-from contenders import DIRECT, OURS, TRAEFIK, TUNED, WITNESS
+from contenders import DIRECT, OURS, TUNED, WITNESS
 from race import Race
 from report import Samples, figure, table
 from rig.clients import Watcher
@@ -11,7 +11,7 @@ from rig.clients import Watcher
 NODES = 24
 SPARSE, FENCED = f"{OURS}, `probe-interval: 5s`", f"{OURS} `--fence`"
 # The apiservers' own work comes in cycles of a minute, and kube-lifeline renews a connection every 90 s.
-PROBE_SECONDS = {DIRECT: 60, TRAEFIK: 60, TUNED: 20, WITNESS: 20, OURS: 120, SPARSE: 60, FENCED: 60}
+PROBE_SECONDS = {DIRECT: 60, TUNED: 20, WITNESS: 20, OURS: 120, SPARSE: 60, FENCED: 60}
 
 
 def cost(race: Race, rounds: int) -> str:
@@ -36,7 +36,7 @@ def cost(race: Race, rounds: int) -> str:
     samples, row = Samples(), "apiserver CPU for one node's probes, ms a second"
     for _ in range(-(-rounds // 5)):
         idle = usage(DIRECT)
-        for kind in (TRAEFIK, TUNED, WITNESS, OURS, SPARSE, FENCED):
+        for kind in (TUNED, WITNESS, OURS, SPARSE, FENCED):
             samples.add(row, kind, (usage(kind) - idle) / NODES)
     medians = {kind: samples.median(row, kind) for kind in samples.rows[row]}
     rows = [

@@ -29,6 +29,12 @@ class Http2:
         self._connection = H2Connection()
         self._connection.initiate_connection()
 
+    def ping(self) -> None:
+        """Waits for the next bytes, which on a connection with no stream are the answer."""
+        self._connection.ping(bytes(8))
+        self.socket.sendall(self._connection.data_to_send())
+        self._read()
+
     def start(self, path: str, method: str = "GET") -> int:
         """Gives the stream. The body of any request but a GET is never sent."""
         stream = self._connection.get_next_available_stream_id()

@@ -71,7 +71,7 @@ class Daemon:
         return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
     def kibibytes(self, kind: str) -> int:
-        """`kind` is Rss, Pss or Anonymous."""
+        """`kind` is a row of smaps_rollup, such as Rss or Pss."""
         lines = [line for pid in self.pids() for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()]
         return sum(int(line.split()[1]) for line in lines if line.startswith(f"{kind}:"))
 
