@@ -23,7 +23,7 @@ spec:
       terminationGracePeriodSeconds: 5
       containers:
       - name: kube-lifeline
-        image: "localhost/kube-lifeline:0.2.0"
+        image: "localhost/kube-lifeline:0.3.0"
         imagePullPolicy: Never
         args:
         - run
@@ -50,7 +50,7 @@ spec:
         - {name: state-0, mountPath: "/var/lib/kube-lifeline-pod", readOnly: false}
       # It copies the few files that the proxy needs, so that the proxy cannot read those beside them.
       - name: mirror
-        image: "localhost/kube-lifeline:0.2.0"
+        image: "localhost/kube-lifeline:0.3.0"
         imagePullPolicy: Never
         args:
         - mirror
