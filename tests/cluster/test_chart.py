@@ -1,31 +1,28 @@
 """What real helm makes of the chart, and what that does on real nodes."""
 
 import json
-import os
 import re
 import shutil
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 import yaml
 from rig.balancers import load_balancer
 from rig.box import Box
-from rig.clients import Watcher
+from rig.charts import ADMIN_PORT, CHART, HELM, Desk, freed_from
 from rig.pki import API_NAME
-from rig.pods import SERVICE, Pod, ruleset, wait_for_service
+from rig.pods import Pod, ruleset
 from rig.proxy import read_admin, read_status
 from rig.readme import command_with
 from rig.registry import registry
 from rig.sandboxed import assert_each_process_has_the_least, assert_frees_and_detours_past_netfilter
 from rig.session import Session
-from rig.shell import DIST, KUBE_BIN, REPOSITORY, attempt, run, wait_for
+from rig.shell import DIST, REPOSITORY, attempt, run, wait_for
 
 pytestmark = pytest.mark.node
 
-HELM, CHART = os.environ["HELM"], REPOSITORY / "deploy/chart"
 MONITORING = ["--set", "podMonitor.enabled=true,alerts.enabled=true,dashboard.enabled=true"]
-ADMIN_PORT = 7447
 DIGEST = f"sha256:{'0' * 64}"
 
 
@@ -97,47 +94,11 @@ def test_bad_values_are_refused_by_name(values, complaint):
     assert result.returncode != 0 and complaint in result.stderr, result.stderr
 
 
-class Desk:
-    """Where the operator sits. The controllers that turn a DaemonSet into running pods are there too."""
-
-    def __init__(self, cluster, stack):
-        self.host = host = cluster.network.host("desk")
-        for node in cluster.api("/api/v1/nodes")["items"]:
-            cluster.api(f"/api/v1/nodes/{node['metadata']['name']}", "DELETE")
-        controllers = "--controllers=daemonset,garbagecollector,root-ca-cert-publisher"
-        flags = [controllers, "--leader-elect=false", f"--root-ca-file={cluster.pki.ca}"]
-        stack.callback(cluster.start_controller_manager(host, f"{API_NAME}:6443", *flags).stop)
-        kubeconfig = host.folder / "controller-manager.conf"
-        flags = [f"--kubeconfig={kubeconfig}", "--leader-elect=false", "--secure-port=0"]
-        stack.callback(host.start("scheduler", KUBE_BIN / "kube-scheduler", *flags).stop)
-        path = f"PATH={os.path.dirname(HELM)}:{KUBE_BIN}:{DIST}:{os.environ['PATH']}"
-        self.enter = [*host.enter, "env", "-C", REPOSITORY, path, f"KUBECONFIG={kubeconfig}"]
-        self.enter += [f"SSL_CERT_FILE={cluster.pki.ca}", f"HELM_CACHE_HOME={host.folder}"]
-
-    def run(self, *command):
-        return run(*self.enter, *command, timeout=300)
-
-
 @pytest.fixture(scope="module")
 def desk(cluster):
     cluster.wait_ready()
     with ExitStack() as stack:
         yield Desk(cluster, stack)
-
-
-@contextmanager
-def freed_from(cluster, box, pod, victim):
-    """Parts the node from that master, and gives the time that a pod's idle watch took to be freed."""
-    wait_for_service(cluster, box.host, pod)
-    watcher = wait_for("a watch on it", lambda: Watcher(cluster, pod, lambda: SERVICE).settle(victim.ip))
-
-    def has_its_flow():
-        return any(victim.ip in it["address"] and it["flows"] for it in read_status(box.host, ADMIN_PORT)["backends"])
-
-    wait_for("its flow", has_its_flow)
-    with watcher, cluster.network.parted(box.host, victim.host):
-        start = time.monotonic()
-        yield wait_for("a free watch", lambda: watcher.cut_at)[0] - start
 
 
 def add_prometheus_operators_types(cluster):
