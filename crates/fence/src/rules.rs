@@ -1,6 +1,9 @@
 //! The table's sets, chains and rules. Each rule's comment gives it as `nft` would, for IPv4.
 //!
 //! The rules never change. Only the sets do, and while all is well only the lease is in them.
+//!
+//! The lease also keeps a node to one fence: a helper stands by while another table's lease runs. Any
+//! local user could hold a lock file, and a stopped process would keep it.
 
 use std::ffi::CStr;
 use std::net::SocketAddr;

@@ -1,4 +1,7 @@
 //! Looks at the pods' sockets, to learn their data path and the flows that conntrack does not list.
+//!
+//! A network plugin's name says little of that, since its settings choose the path. So this compares
+//! each pod's sockets in `/proc` with what conntrack has of them.
 
 mod links;
 mod listing;

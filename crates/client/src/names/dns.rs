@@ -1,4 +1,8 @@
 //! One DNS lookup, through the nameservers and the search list, in the order that Go tries them.
+//!
+//! hickory-resolver by itself reads `resolv.conf` only once, caches negative answers, races the
+//! nameservers, and reports success when one family fails. So each lookup builds a resolver for one
+//! nameserver, and asks for A and AAAA apart.
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::path::PathBuf;

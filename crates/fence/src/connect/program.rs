@@ -8,6 +8,8 @@
 //! }
 //! return 1;
 //! ```
+//!
+//! It is assembled here, with the addresses in it. A compiled one would need clang, and a loader.
 
 use std::net::{IpAddr, SocketAddr};
 

@@ -1,4 +1,6 @@
 //! Follows each flow of a master that is being drained, and says when to reset it. It does no I/O.
+//!
+//! nftables cannot do this. A rule resets a flow only when the client speaks, which is when it asks.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};

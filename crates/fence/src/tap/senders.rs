@@ -2,6 +2,8 @@
 //!
 //! The tap sees a segment on the pod's link, and again after any NAT. NAT leaves the sequence and
 //! acknowledgement numbers alone, so that pair joins the two.
+//!
+//! Asking the network plugin is no way, since each keeps its NAT in maps of its own.
 
 use std::collections::HashMap;
 

@@ -1,4 +1,7 @@
 //! Follows a connection's writes until they are acknowledged.
+//!
+//! `TCP_USER_TIMEOUT` cannot do this work. It knows of no witness, and it kills a live peer that is
+//! slow to read.
 
 use std::time::Duration;
 
