@@ -195,7 +195,7 @@ const METRICS: [Metric; 36] = [
         "kube_lifeline_probes_sent_total",
         "counter",
         "kind",
-        "ping,readyz,read,handshake,eof",
+        "ping,readyz,read,handshake,eof,syn",
     ),
     ("kube_lifeline_config_in_force", "gauge", "", ""),
     (

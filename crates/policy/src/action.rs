@@ -31,7 +31,8 @@ pub enum Action {
         backend: SocketAddr,
         timeout: Duration,
     },
-    /// Report the connection's next write with `Event::Wrote`.
+    /// The connection has fallen idle. Give it keepalives, and report its next write with
+    /// `Event::Wrote`.
     AwaitWrite(ConnectionId),
     Cut(Cut),
     /// Give this backend's connections, present and future, these keepalive settings.

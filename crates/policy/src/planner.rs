@@ -8,7 +8,6 @@ use crate::event::ProbeCredentials;
 use crate::evictions::{needs_witness, witness_mark};
 use crate::observations::{Delivery, LATE};
 use crate::probe::Probe;
-use crate::round_trip::ACK_OVERDUE;
 use crate::rules::WitnessRule;
 use crate::schedule::Schedule;
 use crate::settings::Timings;
@@ -226,10 +225,11 @@ impl Planner<'_> {
         let is_all_well = backend.works() && seen.trouble_since.is_none() && self.can_send_ping();
         let has_asked = seen.kernel.last_routine_syn_sent >= Some(last_ping)
             || seen.process.last_client_byte >= Some(last_ping);
-        // On a long link, the next PING is sent before the SYN could be missed.
+        // On a long link, or at a short interval, the next PING is sent before the SYN could be
+        // missed.
         let is_of_use = backend.has_relayed_clients
             && !backend.member.is_balancer()
-            && seen.round_trip.ack_overdue() <= half.max(ACK_OVERDUE);
+            && seen.round_trip.ack_overdue() <= half;
         if !is_all_well || has_asked || !is_of_use {
             return None;
         }

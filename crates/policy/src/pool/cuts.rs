@@ -28,11 +28,16 @@ impl Pool {
 
     pub(super) fn check_connections(&mut self, gauges: &impl Gauges, now: Time) {
         while let Some((id, backend)) = self.connections.first_due(now) {
-            let is_member = self.reported.contains_key(&backend);
-            let Some(socket) = gauges.connection(id).filter(|_| is_member) else {
+            let Some(socket) = gauges.connection(id) else {
                 self.connections.close(id);
                 continue;
             };
+            // Its backend was removed during the dial, so only keepalives can find it dead.
+            if !self.reported.contains_key(&backend) {
+                self.connections.close(id);
+                self.agenda.push(Action::AwaitWrite(id));
+                continue;
+            }
             self.check_writes(id, backend, socket, now);
             let eviction = self.evictions.for_relay(backend, now);
             let manner = self.connections.check_drain(

@@ -1,6 +1,6 @@
 //! The finer rules of the verdicts, and faults that operators of such proxies have met.
 
-use lifeline_policy::{Cause, Manner, Probe, Settings, Timings, Verdict};
+use lifeline_policy::{Cause, ConnectionId, Event, Manner, Probe, Settings, Timings, Verdict};
 
 use crate::master::{Fault, Gate};
 use crate::node::Habit::{Heartbeat, Watch, Writer};
@@ -313,6 +313,17 @@ fn pings_do_most_of_the_asking_and_all_probes_cost_the_apiservers_under_1500_us_
     assert!(matches!(counts, [1900..2150, 380..440, 0]), "{counts:?}");
     let cost = (cpu(&world) - before) / 900;
     assert!(cost.as_micros() < 1500, "{cost:?}");
+}
+
+#[test]
+fn a_connection_whose_backend_was_removed_during_its_dial_gets_keepalives() {
+    let mut world = World::settled(1, &[Watch]);
+    let client = &mut world.nodes[0].clients[0];
+    client.awaiting_write = false;
+    let id = ConnectionId(client.socket.unwrap());
+    world.tell(0, Event::Opened(id, address(99)));
+    world.run(ms(200));
+    assert!(world.nodes[0].clients[0].awaiting_write);
 }
 
 /// How many of each kind the first node sends in 100 s.
