@@ -134,7 +134,7 @@ fn a_master_is_a_suspect_from_before_its_rejection_until_no_flow_can_reach_it() 
     }
 }
 
-/// That leaves 0.4 s of the promised 4.5 s for the nudges.
+/// That leaves 0.1 s of the promised 4.5 s for the nudges.
 #[test]
 fn a_master_that_vanishes_or_freezes_is_rejected_in_4400_ms_and_no_sooner_than_3500() {
     rejects_within(ms(4400), Cause::Unreachable, set(Fault::BlackHole));
