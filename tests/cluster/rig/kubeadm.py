@@ -85,7 +85,9 @@ class Kubeadm:
 
     def __init__(self, network: Network, stack: ExitStack, certificates_last: str = "2m") -> None:
         """By default each kubelet really rotates its certificate, about once a minute."""
-        self.network, self.stack, self.folder = network, stack, network.folder / "kubeadm"
+        self.network, self.stack, self.desk = network, stack, network.host("desk")
+        # One network may see several clusters, one after the other.
+        self.folder = network.folder / f"kubeadm-{self.desk.name}"
         self.patches = self.folder / "patches"
         self.patches.mkdir(parents=True)
         # Debian's etcd is older than the routes that kubeadm probes.
@@ -94,7 +96,7 @@ class Kubeadm:
         (self.folder / "init.yaml").write_text(configuration(self.folder, certificates_last))
         self.image = hollow_image(self.folder / "hollow.tar")
         self.masters: list[Machine] = []
-        self.admin_conf, self.desk = self.folder / "admin.conf", network.host("desk")
+        self.admin_conf = self.folder / "admin.conf"
 
     def machine(self, role: str) -> Machine:
         """With the packages of Kubernetes and of kube-lifeline, and in no cluster."""
