@@ -69,6 +69,11 @@ impl Detours {
         to_avoid: &[&Backend<'_>],
         now: Time,
     ) -> Option<SocketAddr> {
+        // A detour would then tie every waiting SYN to one master, with no sign that it is better.
+        if may_have_lost_link(endpoints) {
+            self.target = None;
+            return None;
+        }
         let candidates = endpoints.iter().filter(|backend| answers(backend, now));
         // Among equals it takes one that serves this node too. Then it stays where it is, since
         // each change is a commit to nftables.
@@ -80,6 +85,14 @@ impl Detours {
         self.target = best.filter(is_of_use).map(|best| best.address());
         self.target
     }
+}
+
+/// Whether an endpoint has gone silent, and no other has been heard from since.
+fn may_have_lost_link(endpoints: &[&Backend<'_>]) -> bool {
+    let kernels = endpoints.iter().map(|backend| &backend.seen.kernel);
+    let last_answer = kernels.clone().filter_map(|it| it.last_answer).max();
+    let mut outages = kernels.filter_map(|it| it.outage);
+    outages.any(|outage| last_answer <= Some(outage.since))
 }
 
 /// Whether a client that came now would get a connection, and a process that reads from it.

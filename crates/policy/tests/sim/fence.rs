@@ -472,6 +472,18 @@ fn a_load_balancer_is_never_rejected_nor_detoured_to_though_no_setting_names_it(
 }
 
 #[test]
+fn the_loss_of_the_nodes_own_link_starts_no_detour() {
+    for seed in 0..20 {
+        let mut world = World::fenced(seed, &[Habit::Watch]);
+        world.set_link_down(true);
+        for _ in 0..500 {
+            world.run(ms(10));
+            assert_eq!(world.detour(), None, "seed {seed}");
+        }
+    }
+}
+
+#[test]
 fn a_load_balancer_that_alone_answers_is_no_witness() {
     for seed in 0..20 {
         let mut world = World::new(seed);

@@ -174,7 +174,9 @@ fn no_pod_fares_worse(seeds: impl Iterator<Item = u64>) {
 fn where_trouble_passes_within_3_s_or_is_the_nodes_alone_no_pod_fares_worse() {
     // A slow etcd soon after a 401, and three brief faults that follow a lost answer.
     let rare = [1215, 1278, 1663, 1732];
-    no_pod_fares_worse((0..120).chain(rare));
+    // SYNs that wait out the loss of the node's link, and then meet a master's brief silences.
+    let waiting_syns = [1310, 1541, 2259];
+    no_pod_fares_worse((0..120).chain(rare).chain(waiting_syns));
 }
 
 /// One fault that stays for a minute, or a restart.
