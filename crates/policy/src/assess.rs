@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::event::ProbeCredentials;
 use crate::failure::ConnectFailure;
-use crate::observations::{Delivery, Observations, ReadRefusal, Silence};
+use crate::observations::{Delivery, Observations, READ_QUEUED_FOR, ReadRefusal, Silence};
 use crate::probe::Outcome;
 use crate::settings::Timings;
 use crate::time::{Deadlines, Time, ms, secs};
@@ -15,8 +15,6 @@ use crate::verdict::{Evidence, Verdict};
 
 /// Longer than an etcd election, and than the 2 s pause that must cut nothing.
 pub(crate) const READ_HANGS_FOR: Duration = ms(2500);
-/// In a large fleet, `/readyz` can hide the loss of etcd for 3 s.
-const READ_QUEUED_FOR: Duration = ms(3500);
 /// A failure that took this long waited for a check to time out, so it is no hiccup.
 const SLOW_FAILURE: Duration = secs(2);
 /// An apiserver without etcd takes 4 s to say so.

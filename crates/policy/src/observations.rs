@@ -13,6 +13,8 @@ use crate::verdict::Verdict;
 
 /// What the backend itself may take over an answer. The path's share comes on top.
 pub(crate) const LATE: Duration = secs(1);
+/// In a large fleet, `/readyz` can hide the loss of etcd for 3 s.
+pub(crate) const READ_QUEUED_FOR: Duration = ms(3500);
 /// On a lossy path, the time for five retransmissions comes on top too.
 const LOSS_ALLOWANCE: Duration = ms(6200);
 /// Longer than one lost SYN takes to be sent again.
@@ -303,6 +305,17 @@ impl Observations {
         self.readyz.is_held
             || self.readyz_blames_etcd()
             || refusal == Some(ReadRefusal::ServerError)
+    }
+
+    /// Whether a read that hangs is the fault of Priority and Fairness: it got 429, or `/readyz`
+    /// has passed for too long since.
+    pub(crate) fn points_to_a_queue(&self) -> bool {
+        let Some(hang) = self.reads.hang.filter(|_| !self.points_to_etcd()) else {
+            return false;
+        };
+        let is_outlasted = |from| self.readyz.last_pass >= Some(from + READ_QUEUED_FOR);
+        hang.refusal == Some(ReadRefusal::TooManyRequests)
+            || hang.proven_from().is_some_and(is_outlasted)
     }
 
     pub(crate) fn loss_allowance(&self) -> Duration {

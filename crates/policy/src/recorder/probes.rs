@@ -91,6 +91,7 @@ impl Recorder {
         if !matches!(outcome, Outcome::Unanswered | Outcome::NotSent) {
             self.kernel_answered(now);
         }
+        let was_queued = self.seen.points_to_a_queue();
         match probe {
             Probe::Ping => self.ping_ended(&outcome, now),
             Probe::Readyz => self.readyz_ended(outcome, now),
@@ -98,6 +99,11 @@ impl Recorder {
             Probe::Handshake => self.handshake_ended(&outcome, now),
             Probe::Eof => self.eof_ended(&outcome, now),
             Probe::RoutineSyn => self.routine_syn_ended(&outcome, now),
+        }
+        // The wait so far was the queue's, so a new read must time etcd's trouble.
+        if was_queued && self.seen.points_to_etcd() {
+            self.seen.reads.hang = None;
+            self.seen.reads.is_outdated = true;
         }
     }
 

@@ -33,6 +33,21 @@ fn a_full_queue_drains_the_relay_slowly_spares_pods_and_is_not_blamed_on_etcd() 
     }
 }
 
+#[test]
+fn the_time_that_reads_wait_in_a_queue_does_not_count_against_etcd() {
+    for (seed, queue) in (0..40).zip([Fault::QueueFull, Fault::Throttles].into_iter().cycle()) {
+        for (without_etcd, rejected) in [(secs(3), 0), (secs(9), 1)] {
+            let mut world = World::fenced(seed, &[Writer]);
+            let home = world.home();
+            world.set(home, queue);
+            world.run(secs(20) + ms(seed * 70));
+            world.set(home, Fault::NoEtcd);
+            world.run(without_etcd);
+            assert_eq!(world.ever_rejected().len(), rejected, "seed {seed}");
+        }
+    }
+}
+
 /// The cuts of any one second are too few to judge by: their peak is mostly chance.
 #[test]
 fn a_fleet_leaves_a_full_queue_over_many_seconds() {
