@@ -92,7 +92,8 @@ fn may_have_lost_link(endpoints: &[&Backend<'_>]) -> bool {
     let kernels = endpoints.iter().map(|backend| &backend.seen.kernel);
     let last_answer = kernels.clone().filter_map(|it| it.last_answer).max();
     let mut outages = kernels.filter_map(|it| it.outage);
-    outages.any(|outage| last_answer <= Some(outage.since))
+    // Just after an upgrade none has been heard, and the inherited detour must stay.
+    last_answer.is_some_and(|last| outages.any(|outage| last <= outage.since))
 }
 
 /// Whether a client that came now would get a connection, and a process that reads from it.
